@@ -1,0 +1,89 @@
+"""Teacher-forced KL divergence of Granite Q8_0 from float32 transformers, for strata and for llama.cpp."""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from benchmarks.runs import GRANITE
+from strata.backends.native import supported_simd
+from strata.backends.ops import MAX_WINDOW
+from strata.engine.engine import Engine
+from strata.engine.settings import Settings
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.pack.sources import locate
+from strata.policies.placement import Static
+from strata.tiers.residency import Tier
+
+Logits = NDArray[np.float32]
+
+# The default workload's four prompts, each followed by 96 tokens of the model's own answer.
+SEQUENCES: list[list[int]] = json.loads(Path(__file__).with_name("granite_sequences.json").read_text())
+
+
+def float32_model() -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).eval()
+
+
+def float32_logits(model: Any, ids: Sequence[int]) -> Logits:
+    with torch.no_grad():
+        logits: Logits = model(torch.tensor([ids])).logits[0].numpy()
+    return logits
+
+
+def strata_logits(engine: Engine, ids: Sequence[int]) -> Logits:
+    engine.position, rows = 0, []
+    for first in range(0, len(ids), MAX_WINDOW):
+        rows.append(engine.window(ids[first : first + MAX_WINDOW]).copy())
+        engine.commit(len(rows[-1]))
+    return np.concatenate(rows)
+
+
+def mean_divergence(truth: Sequence[Logits], logits: Sequence[Logits]) -> float:
+    """In nats, over every position of every sequence."""
+    p, q = (torch.from_numpy(np.concatenate(each)).double().log_softmax(-1) for each in (truth, logits))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def llamacpp_logits(source: Path, build: Path, model: Path) -> list[Logits]:
+    with tempfile.TemporaryDirectory() as folder:
+        program, libraries = f"{folder}/llamacpp_logits", (build / "bin").absolute()
+        flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+        subprocess.run(
+            ["cc", Path(__file__).with_name("llamacpp_logits.c"), *flags, "-lllama", "-o", program], check=True
+        )
+        outputs = [
+            subprocess.run([program, model, *map(str, ids)], check=True, capture_output=True) for ids in SEQUENCES
+        ]
+    return [
+        np.frombuffer(out.stdout, np.float32).reshape(len(ids), -1) for out, ids in zip(outputs, SEQUENCES, strict=True)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="llama.cpp's source folder")
+    parser.add_argument("build", type=Path, help="its build folder")
+    arguments = parser.parse_args()
+
+    oracle, path = float32_model(), locate(GRANITE)
+    truth = [float32_logits(oracle, ids) for ids in SEQUENCES]
+    model, settings = model_of(Pack(path)), Settings("cpu", 2, supported_simd()[0])
+    with Engine(model, settings, np.full(model.experts.shape, Tier.RAM, np.uint8), Static()) as engine:
+        ours = mean_divergence(truth, [strata_logits(engine, ids) for ids in SEQUENCES])
+    peers = mean_divergence(truth, llamacpp_logits(arguments.source, arguments.build, path))
+    print(f"{sum(map(len, SEQUENCES))} positions: strata {ours:.5f}, llama.cpp {peers:.5f}; ratio {ours / peers:.2f}")
+
+
+if __name__ == "__main__":
+    main()

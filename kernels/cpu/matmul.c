@@ -1,0 +1,41 @@
+// Dense matrices. A job is a band of rows, which stays in cache while tiles of tokens pass over it.
+#include <errno.h>
+
+#include "inputs.h"
+
+typedef struct {
+    const Matmul *step;
+    Inputs x;
+} Work;
+
+static int bands_of(const Matrix *m) { return ceil_div(m->rows, ROWS_PER_JOB); }
+
+static void multiply_band(const void *args, int band, int end) {
+    const Work *work = args;
+    const Matmul *s = work->step;
+    int which = 0;
+    while (band >= bands_of(&s->weights[which])) band -= bands_of(&s->weights[which++]);
+    const Matrix *m = &s->weights[which];
+
+    int row = band * ROWS_PER_JOB, tile = tile_tokens(m);
+    for (int first = 0; first < s->tokens; first += tile) {
+        Input x[MAX_TILE];
+        float *y[MAX_TILE];
+        int count = min(tile, s->tokens - first);
+        for (int t = 0; t < count; t++) {
+            x[t] = input_of(&work->x, first + t);
+            y[t] = s->y[which] + (first + t) * m->rows + row;
+        }
+        multiply(m, row, min(ROWS_PER_JOB, m->rows - row), x, y, count);
+    }
+}
+
+int step_matmul(Host *host, const Matmul *step) {
+    Work work = {step, reserve_inputs(host, INPUT_GROUPS, step->x, step->tokens, step->weights[0].cols)};
+    if (!work.x.groups) return ENOMEM;
+    if (is_block_format(step->weights[0].format)) quantize_inputs(host, &work.x, step->tokens);
+    int bands = 0;
+    for (int i = 0; i < MATMUL_FANOUT; i++) bands += bands_of(&step->weights[i]);
+    pool_for(host->pool, multiply_band, &work, bands, 1);
+    return 0;
+}

@@ -1,0 +1,28 @@
+// Matrix rows times tokens, on one thread: the loop under every matmul and every expert.
+#pragma once
+#include <stdbool.h>
+
+#include "../steps.h"
+#include "group.h"
+
+enum { MAX_TILE = 16 };  // tokens per call of multiply
+
+// One token's input. Float formats read `values`, and block formats `groups`.
+typedef struct {
+    const float *values;
+    const InputGroup *groups;
+} Input;
+
+bool is_block_format(int64_t format);
+
+// Quantises x[begin..end) into its lanes of `groups`. The slice that ends the row clears the lanes after it.
+void quantize(const float *x, InputGroup *groups, int begin, int end, int cols);
+
+// How many tokens to multiply at once so that their inputs stay in the first-level cache.
+int tile_tokens(const Matrix *m);
+
+// y[t][r] = dot(row first_row + r, x[t]) for r < rows and t < tokens <= MAX_TILE.
+// The order of summation depends on the row's length alone.
+void multiply(const Matrix *m, int first_row, int rows, const Input *x, float *const *y, int tokens);
+
+void dequantize_row(const Matrix *m, int row, float *y);

@@ -1,0 +1,76 @@
+// The steps that treat each token's row on its own. A decode window is too small to share out.
+#include <math.h>
+
+#include "host.h"
+#include "multiply.h"
+
+enum { TOKENS_PER_JOB = 8, VALUES_PER_JOB = 1 << 15 };
+
+static void embed(const void *args, int begin, int end) {
+    const Embed *s = args;
+    for (int64_t t = begin; t < end; t++) {
+        float *y = s->y + t * s->table.cols;
+        dequantize_row(&s->table, s->ids[t], y);
+        for (int i = 0; i < s->table.cols; i++) y[i] *= (float)s->scale;
+    }
+}
+
+static void norm(const void *args, int begin, int end) {
+    const Norm *s = args;
+    for (int64_t t = begin; t < end; t++) {
+        const float *x = s->x + t * s->width;
+        f32x8 squares = splat(0);
+        for (int i = 0; i < s->width; i += 8) squares = fmadd(load8(x + i), load8(x + i), squares);
+        float factor = 1 / sqrtf(sum8(squares) / s->width + (float)s->eps);
+        for (int i = 0; i < s->width; i += 8) store8(s->y + t * s->width + i, load8(x + i) * factor * load8(s->weight + i));
+    }
+}
+
+static void add(const void *args, int begin, int end) {
+    const Add *s = args;
+    for (int i = begin; i < end; i += 8) store8(s->y + i, fmadd(load8(s->update + i), splat(s->scale), load8(s->x + i)));
+}
+
+static void route(const void *args, int begin, int end) {
+    const Route *s = args;
+    for (int64_t t = begin; t < end; t++) {
+        const float *logits = s->logits + t * s->experts;
+        int32_t *ids = s->ids + t * s->used;
+        float *weights = s->weights + t * s->used;
+        // An insertion sort that keeps the best. It yields distinct ids whatever the logits are.
+        bool finite = true;
+        for (int e = 0; e < s->experts; e++) {
+            finite &= isfinite(logits[e]);
+            int rank = min(e, s->used);
+            for (; rank > 0 && logits[e] > logits[ids[rank - 1]]; rank--)
+                if (rank < s->used) ids[rank] = ids[rank - 1];
+            if (rank < s->used) ids[rank] = e;
+        }
+        float total = finite ? 0 : NAN;
+        for (int k = 0; k < s->used; k++) total += weights[k] = expf(logits[ids[k]] - logits[ids[0]]);
+        for (int k = 0; k < s->used; k++) weights[k] /= total;
+    }
+}
+
+static void combine(const void *args, int begin, int end) {
+    const Combine *s = args;
+    for (int64_t t = begin; t < end; t++)
+        for (int i = 0; i < s->width; i += 8) {
+            f32x8 sum = splat(0);
+            for (int64_t entry = t * s->used; entry < (t + 1) * s->used; entry++)
+                sum = fmadd(splat(s->weights[entry]), load8(s->outputs + entry * s->width + i), sum);
+            store8(s->y + t * s->width + i, sum);
+        }
+}
+
+#define STEP(name, Step, items, grain)                      \
+    int step_##name(Host *host, const Step *step) {         \
+        pool_for(host->pool, name, step, step->items, grain); \
+        return 0;                                           \
+    }
+
+STEP(embed, Embed, tokens, TOKENS_PER_JOB)
+STEP(norm, Norm, tokens, TOKENS_PER_JOB)
+STEP(add, Add, values, VALUES_PER_JOB)
+STEP(route, Route, tokens, TOKENS_PER_JOB)
+STEP(combine, Combine, tokens, TOKENS_PER_JOB)

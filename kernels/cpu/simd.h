@@ -1,0 +1,70 @@
+// Eight-lane vectors. The compiler maps them onto whatever the processor has.
+#pragma once
+#include "../scalars.h"
+
+typedef float f32x8 __attribute__((vector_size(32)));
+typedef int32_t i32x8 __attribute__((vector_size(32)));
+typedef uint32_t u32x8 __attribute__((vector_size(32)));
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+INLINE f32x8 splat(float v) { return (f32x8){v, v, v, v, v, v, v, v}; }
+
+INLINE f32x8 load8(const void *p) {
+    f32x8 v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE void store8(float *p, f32x8 v) { memcpy(p, &v, sizeof v); }
+
+// The build turns contraction off, so a product is fused here or nowhere, however loops unroll.
+INLINE f32x8 fmadd(f32x8 a, f32x8 b, f32x8 c) {
+#ifdef __FMA__
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE f32x8 load8_halves(const void *p) {
+#ifdef __F16C__
+    return _mm256_cvtph_ps(_mm_loadu_si128(p));
+#else
+    f32x8 v;
+    for (int i = 0; i < 8; i++) v[i] = half_to_float(load_u16((const uint8_t *)p + 2 * i));
+    return v;
+#endif
+}
+
+INLINE float sum8(f32x8 v) {
+#ifdef __AVX2__
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+#else
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+#endif
+}
+
+INLINE f32x8 select8(i32x8 mask, f32x8 yes, f32x8 no) {
+    return (f32x8)((mask & (i32x8)yes) | (~mask & (i32x8)no));
+}
+
+// Adding this leaves the nearest integer in the low bits of a float.
+#define ROUNDER 0x1.8p23f
+
+// e^x to about 2e-7, with x held to [-87, 88]. NaN stays NaN.
+INLINE f32x8 exp8(f32x8 x) {
+    x = select8(x < -87.0f, splat(-87.0f), select8(x > 88.0f, splat(88.0f), x));
+    f32x8 rounded = fmadd(x, splat(1.44269504f), splat(ROUNDER));
+    f32x8 n = rounded - ROUNDER;
+    // ln 2 in two parts, of which the first multiplies exactly
+    f32x8 r = fmadd(n, splat(-1.42860682e-6f), fmadd(n, splat(-0.693145752f), x));
+    f32x8 series = splat(1.0f / 720);
+    const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    for (int i = 0; i < 6; i++) series = fmadd(series, r, splat(taylor[i]));
+    return series * (f32x8)(((u32x8)rounded + 127) << 23);
+}

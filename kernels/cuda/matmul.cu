@@ -1,0 +1,28 @@
+// Dense matrices of the format WEIGHTS.
+#include "multiply.cuh"
+
+// Grid: (bands of rows, tiles of tokens, matrices).
+KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s) {
+    // Constant indices: a variable one would copy the arguments to local memory.
+    Matrix m = s.weights[0];
+    float *y = s.y[0];
+#pragma unroll
+    for (int i = 1; i < MATMUL_FANOUT; i++)
+        if (blockIdx.z == i) m = s.weights[i], y = s.y[i];
+    if (first_row_of_warp() >= m.rows) return;
+
+    int first = blockIdx.y * TILE, tokens = min(TILE, (int)s.tokens - first);
+    float sum = multiply<WEIGHTS>(m.data, m, [&](int t) { return s.x + (first + t) * m.cols; }, tokens);
+    int row = first_row_of_warp() + row_of_lane();
+    if (token_of_lane() < tokens && row < m.rows) y[(first + token_of_lane()) * m.rows + row] = sum;
+}
+
+// Grid: tokens.
+KERNEL embed(Embed s) {
+    const uint8_t *row = s.table.data + s.ids[blockIdx.x] * s.table.row_bytes;
+    float *y = s.y + blockIdx.x * s.table.cols;
+    for (int run = threadIdx.x; run < s.table.cols / 8; run += blockDim.x) {
+        Weights w = WEIGHTS::load(row, run);
+        for (int i = 0; i < 8; i++) y[8 * run + i] = w.scale * w.values[i] * (float)s.scale;
+    }
+}

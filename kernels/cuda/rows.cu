@@ -1,0 +1,75 @@
+// The steps that treat each token's row on its own.
+#include "../steps.h"
+#include "warp.cuh"
+
+// Grid: tokens.
+KERNEL norm_rows(Norm s) {
+    __shared__ float partial[WARP];
+    const float4 *x = (const float4 *)(s.x + blockIdx.x * s.width), *weight = (const float4 *)s.weight;
+    float4 *y = (float4 *)(s.y + blockIdx.x * s.width);
+    int quads = s.width / 4;
+
+    float squares = 0;
+    for (int i = threadIdx.x; i < quads; i += blockDim.x) {
+        float4 v = x[i];
+        squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    }
+    squares = warp_sum(squares);
+    if (lane_id() == 0) partial[warp_id()] = squares;
+    __syncthreads();
+    squares = warp_sum(lane_id() < blockDim.x / WARP ? partial[lane_id()] : 0);
+
+    float factor = rsqrtf(squares / (int)s.width + (float)s.eps);
+    for (int i = threadIdx.x; i < quads; i += blockDim.x) {
+        float4 v = x[i], w = weight[i];
+        y[i] = make_float4(v.x * factor * w.x, v.y * factor * w.y, v.z * factor * w.z, v.w * factor * w.w);
+    }
+}
+
+// A thread per value.
+KERNEL add(Add s) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < s.values) s.y[i] = fmaf(s.update[i], (float)s.scale, s.x[i]);
+}
+
+// Orders experts by logit, then by lower id. The order is total, so ids are distinct even among NaNs.
+INLINE unsigned long long rank_key(float logit, int id) {
+    uint32_t bits = __float_as_uint(logit + 0.0f);
+    return (unsigned long long)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(uint32_t)id;
+}
+
+// Grid: tokens, one warp each. Lane k keeps rank k.
+KERNEL route(Route s) {
+    const float *logits = s.logits + blockIdx.x * s.experts;
+    unsigned long long previous = 0;
+    int mine = 0;
+    bool finite = true;
+    for (int rank = 0; rank < s.used; rank++) {
+        unsigned long long best = 0;
+        for (int id = lane_id(); id < s.experts; id += WARP) {
+            unsigned long long key = rank_key(logits[id], id);
+            finite &= isfinite(logits[id]);
+            if (rank == 0 || key < previous) best = max(best, key);
+        }
+        previous = warp_max(best);
+        if (lane_id() == rank) mine = ~(uint32_t)previous;
+    }
+    float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
+    float weight = lane_id() < s.used ? expf(logit - top) : 0;
+    float total = warp_sum(finite ? weight : INFINITE - INFINITE);
+    if (lane_id() < s.used) {
+        s.ids[blockIdx.x * s.used + lane_id()] = mine;
+        s.weights[blockIdx.x * s.used + lane_id()] = weight / total;
+    }
+}
+
+// Grid: (slices of the row, tokens).
+KERNEL combine(Combine s) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * s.used;
+    if (i >= s.width) return;
+    float sum = 0;
+#pragma unroll 8
+    for (int rank = 0; rank < (int)s.used; rank++)
+        sum = fmaf(s.weights[first + rank], s.outputs[(first + rank) * s.width + i], sum);
+    s.y[blockIdx.y * s.width + i] = sum;
+}

@@ -1,0 +1,32 @@
+// How one layer's experts are split between three workers. An entry is one (token, rank).
+#pragma once
+#include "../steps.h"
+
+enum Worker { IN_VRAM, OVER_PCIE, ON_HOST, WORKERS };
+
+// One expert for the GPU, and the entries that route to it.
+struct Task {
+    const uint8_t *parts[PARTS];
+    const uint8_t *pinned;  // OVER_PCIE: the slot to gather
+    int32_t first, count;   // a range of `entries`
+};
+
+// Mirrored in strata/backends/cuda/experts.py.
+struct Split {
+    const uint8_t *const *vram, *const *pinned;  // [layers * experts] slots; null where the expert is not
+    const Extent *extents;                       // [layers * experts, PARTS]
+    Task *tasks;                                 // [2, experts]: IN_VRAM, OVER_PCIE
+    int32_t *task_counts;                        // [WORKERS]
+    int32_t *entries;                            // [T * used], sorted by expert
+    int32_t *on_host;                            // [T * used] flags
+    float *hidden;                               // [T * used, expert width]
+    uint8_t *staging;                            // [staging_slots, slot_bytes]
+    int64_t staging_slots, slot_bytes;
+    double pcie_share;  // of the routed experts that are in pinned RAM
+    // Mapped host memory:
+    volatile Doorbell *bell;
+    float *host_x;
+    int32_t *host_ids;
+    const float *host_y;
+    int64_t ring, timeout_ns;
+};

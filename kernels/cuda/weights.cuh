@@ -1,0 +1,62 @@
+// One struct per format, named as in formats.h. Its `load` gives a run of 8 weights of a row.
+#pragma once
+#include "../formats.h"
+
+// Weight i is scale * values[i].
+struct Weights {
+    float values[8];
+    float scale;
+};
+
+// Loads are 8 bytes wide: GGUF promises no more alignment than that.
+template <class Widen>
+INLINE Weights load_16_bit(const uint8_t *row, int run, Widen widen) {
+    Weights w;
+    w.scale = 1;
+    for (int i = 0; i < 2; i++) {
+        ushort4 four = __ldg((const ushort4 *)row + 2 * run + i);
+        w.values[4 * i] = widen(four.x), w.values[4 * i + 1] = widen(four.y);
+        w.values[4 * i + 2] = widen(four.z), w.values[4 * i + 3] = widen(four.w);
+    }
+    return w;
+}
+
+struct F32 {
+    INLINE Weights load(const uint8_t *row, int run) {
+        Weights w;
+        w.scale = 1;
+        for (int i = 0; i < 4; i++) {
+            float2 pair = __ldg((const float2 *)row + 4 * run + i);
+            w.values[2 * i] = pair.x, w.values[2 * i + 1] = pair.y;
+        }
+        return w;
+    }
+};
+
+struct F16 {
+    INLINE Weights load(const uint8_t *row, int run) {
+        return load_16_bit(row, run, [](uint16_t half) { return half_to_float(half); });
+    }
+};
+
+struct BF16 {
+    INLINE Weights load(const uint8_t *row, int run) {
+        return load_16_bit(row, run, [](uint16_t top) { return __uint_as_float((uint32_t)top << 16); });
+    }
+};
+
+// Each code goes into the mantissa of 2^23: the conversion instruction has an eighth of the rate.
+INLINE Weights widen_run(Run run) {
+    Weights w;
+    w.scale = run.scale;
+    for (int i = 0; i < 8; i++)
+        w.values[i] = __uint_as_float(__byte_perm(run.codes[i / 4] ^ 0x80808080, 0x4b000000, 0x7650 + i % 4)) - (0x1p23f + 128);
+    return w;
+}
+
+#define X(name, id)                                                                                      \
+    struct name {                                                                                        \
+        INLINE Weights load(const uint8_t *row, int run) { return widen_run(decode_##name(row, run)); } \
+    };
+BLOCK_FORMATS(X)
+#undef X

@@ -1,0 +1,84 @@
+// Integer types, packed loads and fp16, for both C and CUDA.
+// The CUDA side includes no header, so NVRTC needs no toolkit beside it.
+#pragma once
+
+#ifdef __CUDACC__
+
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef int int32_t;
+typedef long int64_t;
+#define INLINE static __device__ __forceinline__
+
+// Blocks are only 2-byte aligned.
+INLINE uint16_t load_u16(const uint8_t *p) { return __ldg((const uint16_t *)p); }
+INLINE uint32_t load_u32(const uint8_t *p) { return load_u16(p) | (uint32_t)load_u16(p + 2) << 16; }
+
+INLINE float half_to_float(uint16_t half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+INLINE uint16_t float_to_half(float value) {
+    uint16_t half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+#else
+
+#include <stdint.h>
+#include <string.h>
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE uint16_t load_u16(const uint8_t *p) {
+    uint16_t value;
+    memcpy(&value, p, sizeof value);
+    return value;
+}
+
+INLINE uint32_t load_u32(const uint8_t *p) {
+    uint32_t value;
+    memcpy(&value, p, sizeof value);
+    return value;
+}
+
+#ifdef __F16C__
+#include <immintrin.h>
+
+INLINE float half_to_float(uint16_t half) { return _cvtsh_ss(half); }
+INLINE uint16_t float_to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+
+#else
+#include <math.h>
+
+typedef union {
+    float value;
+    uint32_t bits;
+} FloatBits;
+
+INLINE float half_to_float(uint16_t half) {
+    FloatBits f = {.bits = (uint32_t)(half & 0x7fff) << 13};
+    if ((half & 0x7c00) == 0x7c00)
+        f.bits |= 0x7f800000;
+    else
+        f.value *= 0x1p112f;  // the difference of the exponent biases; right for subnormals too
+    f.bits |= (uint32_t)(half & 0x8000) << 16;
+    return f.value;
+}
+
+INLINE uint16_t float_to_half(float value) {
+    FloatBits f = {.value = value};
+    uint16_t sign = f.bits >> 16 & 0x8000;
+    f.bits &= 0x7fffffff;
+    if (isnan(value)) return sign | 0x7e00;
+    if (f.value >= 65520.0f) return sign | 0x7c00;
+    if (f.value < 0x1p-14f) return sign | (uint16_t)lrintf(f.value * 0x1p24f);
+    uint32_t to_nearest_even = 0xfff + (f.bits >> 13 & 1);
+    return sign | (uint16_t)((f.bits + to_nearest_even - (112u << 23)) >> 13);
+}
+
+#endif
+#endif

@@ -1,0 +1,1 @@
+"""Mixture-of-experts inference across VRAM, RAM and the model file."""

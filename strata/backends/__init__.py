@@ -1,0 +1,1 @@
+"""The op protocol, and the `cuda`, `cpu` and `reference` backends behind it."""

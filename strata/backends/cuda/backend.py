@@ -1,0 +1,155 @@
+"""The `cuda` backend: one CUDA graph per window width, and the CPU pool behind a doorbell."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from strata.backends.cuda.compiler import prepare
+from strata.backends.cuda.experts import HANDOFF, STAGING_SLOTS, TASK_BYTES, Split, expert_launches
+from strata.backends.cuda.launches import Launch, launches_of
+from strata.backends.cuda.memory import CudaMemory
+from strata.backends.host import Calls, Host
+from strata.backends.memory import bytes_at
+from strata.backends.ops import MAX_WINDOW, ExpertStore, Forward, Output, Program
+from strata.backends.recorder import OpList, RecordingBackend
+from strata.backends.steps import Experts
+from strata.backends.workspace import Workspace
+from strata.errors import StrataError
+
+TIMEOUT_S = 60.0  # of either side's wait for the other
+_DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
+    [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
+)
+
+
+class CudaBackend(RecordingBackend):
+    def __init__(self, memory: CudaMemory, store: ExpertStore, threads: int, simd: str, pcie_share: float) -> None:
+        super().__init__(memory, store)
+        self._cuda, layout = memory, store.layout
+        self._scratch, self._mapped = Workspace(memory.allocate_vram), Workspace(memory.allocate_mapped)
+        self._has_misses = not store.vram.all()
+        self._pcie_share = pcie_share if store.ram.any() and memory.pinned_shift is not None else 0.0
+        self._staging_slots = min(STAGING_SLOTS, layout.experts) if self._pcie_share else 0
+        self._staging = memory.allocate_vram(self._staging_slots * int(layout.slot_bytes.max()))
+        self._extents = memory.allocate_vram(layout.extents.nbytes)
+        memory.upload(self._extents, layout.extents)
+        self._tables, self._version = memory.allocate_vram(2 * store.vram.nbytes), -1
+        self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
+        self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
+        self._host = Host(threads if self._has_misses else 1, simd, store.file, store.ram)
+        # A thread of its own, because a launch may block until the GPU has had its answer.
+        self._answerer = ThreadPoolExecutor(1, "doorbell")
+
+    def record(self, forward: Forward, width: int) -> Program:
+        ops = self._op_list(forward, width)
+        shapes = [(1 + width,), ops.output_shape, ops.routed_shape]
+        mirrors = [self._mapped.take(1, math.prod(shape)) for shape in shapes]
+        inputs, values, routed = (bytes_at(mirror.address, mirror.nbytes) for mirror in mirrors)
+        output = Output(values.view(np.float32).reshape(shapes[1]), routed.view(np.int32).reshape(shapes[2]))
+
+        launches, host_steps = self._launches(ops, width)
+        work: list[Callable[[], None]] = [
+            functools.partial(self._cuda.copy_later, ops.inputs, mirrors[0].address, inputs.nbytes),
+            *map(prepare, launches),
+            functools.partial(self._cuda.copy_later, mirrors[1].address, ops.output, values.nbytes),
+            functools.partial(self._cuda.copy_later, mirrors[2].address, ops.routed, routed.nbytes),
+        ]
+        start = self._as_graph(work) if width <= MAX_WINDOW else functools.partial(self._enqueue, work)
+        if self._has_misses:
+            start = functools.partial(self._with_host, start, self._host.calls(host_steps))
+
+        def run(tokens: Sequence[int], position: int) -> Output:
+            self._upload_tables()
+            inputs.view(np.int32)[:] = position, *tokens
+            start()
+            self._cuda.stream.synchronize()
+            return output
+
+        return run
+
+    def timers(self) -> dict[str, float]:
+        return self._host.timers()
+
+    def close(self) -> None:
+        self._answerer.shutdown()
+        self._host.close()
+
+    def _launches(self, ops: OpList, width: int) -> tuple[list[Launch], list[Experts]]:
+        """The GPU's work, and the host's side of each hand-off in it. All layers share these buffers."""
+        layout = self._store.layout
+        entries = width * layout.used
+        inner, outer = np.max([gate.shape for gate, _, _ in layout.matrices], axis=0).tolist()
+        buffers = {
+            "tasks": self._scratch.take(2 * layout.experts, TASK_BYTES // 4),
+            "task_counts": self._scratch.take(1, 3),
+            "entries": self._scratch.take(entries, 1),
+            "on_host": self._scratch.take(entries, 1),
+            "hidden": self._scratch.take(entries, inner),
+        }
+        if self._has_misses:
+            buffers["host_x"] = self._mapped.take(width, outer)
+            buffers["host_ids"] = self._mapped.take(entries, 1)
+            buffers["host_y"] = self._mapped.take(entries, outer)
+        split = Split(
+            vram=self._tables,
+            pinned=self._tables + self._store.vram.nbytes,
+            extents=self._extents,
+            staging=self._staging,
+            staging_slots=self._staging_slots,
+            # With many tokens to an expert, the copy costs less than the CPU's arithmetic.
+            pcie_share=float(self._pcie_share if width <= MAX_WINDOW else 1),
+            bell=self._bell_address if self._has_misses else 0,
+            timeout_ns=int(TIMEOUT_S * 1e9),
+        )._replace(**{name: buffer.address for name, buffer in buffers.items()})
+
+        launches: list[Launch] = []
+        host_steps: list[Experts] = []
+        for step in ops.steps:
+            if isinstance(step, Experts):
+                host_steps.append(step._replace(x=split.host_x, ids=split.host_ids, y=split.host_y))
+                slot_bytes = int(layout.slot_bytes[step.layer])
+                launches += expert_launches(step, split._replace(slot_bytes=slot_bytes, ring=len(host_steps)))
+            else:
+                launches += launches_of(step)
+        if self._has_misses:
+            launches.append(Launch(HANDOFF, "finish", (1,), 1, (split.bell,)))
+        return launches, host_steps
+
+    def _enqueue(self, work: list[Callable[[], None]]) -> None:
+        with self._cuda.stream:
+            for item in work:
+                item()
+
+    def _as_graph(self, work: list[Callable[[], None]]) -> Callable[[], None]:
+        stream = self._cuda.stream
+        stream.begin_capture()
+        self._enqueue(work)
+        graph = stream.end_capture()
+        graph.upload(stream)
+        return functools.partial(graph.launch, stream)
+
+    def _with_host(self, start: Callable[[], None], calls: Calls) -> None:
+        self._bell.fill(0)
+        answering = self._answerer.submit(self._host.answer, calls, self._bell_address, TIMEOUT_S)
+        try:
+            start()
+        except BaseException:
+            self._bell["finished"] = 1
+            raise
+        finally:
+            wait([answering])  # asleep, which leaves this core to the pool
+            self._cuda.stream.synchronize()
+        answering.result()
+        if self._bell["timed_out"][0]:
+            raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")
+
+    def _upload_tables(self) -> None:
+        store = self._store
+        if self._version != store.version:
+            reachable = (store.ram != 0) & bool(self._staging_slots)
+            pinned = np.where(reachable, store.ram.view(np.int64) + (self._cuda.pinned_shift or 0), 0)
+            self._cuda.upload(self._tables, np.stack([store.vram.view(np.int64), pinned]))
+            self._version = store.version

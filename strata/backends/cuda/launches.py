@@ -1,0 +1,97 @@
+"""Which kernels carry out a step, and with what grid. Experts are in experts.py."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from strata.backends import steps
+from strata.paths import shipped
+
+OPTIONS = ("--std=c++17",)  # for NVRTC
+WARP, THREADS = 32, 256
+_MULTIPLY_WARPS, _ATTENTION_WARPS = 4, 16
+
+
+class Module(NamedTuple):
+    """A file of kernels/cuda, specialised by macros."""
+
+    file: str
+    macros: tuple[tuple[str, object], ...] = ()
+
+    def source(self) -> str:
+        """With its headers written out, so that the text alone keys CuPy's cache of compiled code."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.macros)
+        return defines + _with_includes(shipped("kernels") / "cuda" / self.file, set())
+
+
+def _with_includes(path: Path, seen: set[Path]) -> str:
+    if path.resolve() in seen:
+        return ""
+    seen.add(path.resolve())
+    text = path.read_text().replace("#pragma once\n", "")
+    return re.sub(r'^#include "(.+)"$', lambda match: _with_includes(path.parent / match[1], seen), text, flags=re.M)
+
+
+class Launch(NamedTuple):
+    module: Module
+    kernel: str
+    grid: tuple[int, ...]
+    threads: int
+    arguments: tuple[object, ...]  # each as `steps.packed` takes it
+
+
+class Tiling(NamedTuple):
+    """The rows and tokens that one warp multiplies."""
+
+    rows: int
+    tokens: int
+
+    @staticmethod
+    def of(tokens: int) -> "Tiling":
+        return Tiling(2, 1) if tokens == 1 else Tiling(2, 4) if tokens <= 4 else Tiling(4, 8)
+
+    def module(self, file: str, **formats: str) -> Module:
+        return Module(file, (("ROWS", self.rows), ("TILE", self.tokens), ("WARPS", _MULTIPLY_WARPS), *formats.items()))
+
+    def bands(self, rows: int) -> int:
+        return _blocks(rows, self.rows * _MULTIPLY_WARPS)
+
+    @property
+    def threads(self) -> int:
+        return _MULTIPLY_WARPS * WARP
+
+
+def attention_module(head_size: int) -> Module:
+    return Module("attention.cu", (("HEAD_SIZE", head_size), ("WARPS", _ATTENTION_WARPS)))
+
+
+def _blocks(items: int, per_block: int) -> int:
+    return -(-items // per_block)
+
+
+def launches_of(step: steps.Step) -> list[Launch]:
+    rows = Module("rows.cu")
+    match step:
+        case steps.Embed():
+            module = Tiling.of(1).module("matmul.cu", WEIGHTS=step.table.format_name)
+            return [Launch(module, "embed", (step.tokens,), THREADS, (step,))]
+        case steps.Norm():
+            return [Launch(rows, "norm_rows", (step.tokens,), THREADS, (step,))]
+        case steps.Add():
+            return [Launch(rows, "add", (_blocks(step.values, THREADS),), THREADS, (step,))]
+        case steps.Route():
+            return [Launch(rows, "route", (step.tokens,), WARP, (step,))]
+        case steps.Combine():
+            return [Launch(rows, "combine", (_blocks(step.width, THREADS), step.tokens), THREADS, (step,))]
+        case steps.Matmul():
+            tiling, heights = Tiling.of(step.tokens), [matrix.rows for matrix in step.weights if matrix.rows]
+            module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
+            grid = (tiling.bands(max(heights)), _blocks(step.tokens, tiling.tokens), len(heights))
+            return [Launch(module, "matmul", grid, tiling.threads, (step,))]
+        case steps.Attention():
+            module = attention_module(step.head_size)
+            return [
+                Launch(module, "rotate_and_store", (step.heads, step.tokens), step.head_size // 2, (step,)),
+                Launch(module, "attend", (step.heads, step.tokens), _ATTENTION_WARPS * WARP, (step,)),
+            ]
+    raise TypeError(f"no kernel for {type(step).__name__}")

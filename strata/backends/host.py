@@ -1,0 +1,64 @@
+"""The native thread pool: all of the `cpu` backend's work, and the `cuda` backend's share of the experts."""
+
+import ctypes
+import errno
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.memory import address_of
+from strata.backends.native import load_library
+from strata.backends.ops import ExpertReader
+from strata.backends.steps import Step, packed
+from strata.errors import StrataError
+
+TIMERS = ("host_pool", "cpu_expert", "gpu_reach", "file_wait")  # as Timers in kernels/cpu/host.h
+
+
+class Calls:
+    """Steps as the array of (function, arguments) that kernels/cpu/host.c runs."""
+
+    def __init__(self, library: ctypes.CDLL, steps: Sequence[Step]) -> None:
+        self._arguments = [np.frombuffer(packed(step), np.int64) for step in steps]
+        functions = [getattr(library, f"step_{type(step).__name__.lower()}") for step in steps]
+        pointers = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+        self._table = np.array([*zip(pointers, map(address_of, self._arguments), strict=True)], np.uint64)
+        self.address, self.count = address_of(self._table), len(steps)
+
+
+class Host:
+    def __init__(
+        self, threads: int, simd: str, file: ExpertReader | None = None, slots: NDArray[np.uint64] | None = None
+    ) -> None:
+        """Only expert steps need `file` and `slots`: each expert's host address, or 0 to read it from the file."""
+        self._library, self._file, self._slots = load_library(simd), file, slots
+        self._timers_ns = np.zeros(len(TIMERS), np.int64)
+        experts = (file.handle, address_of(slots)) if file and slots is not None else (None, None)
+        self._handle = self._library.host_open(threads, *experts, address_of(self._timers_ns))
+        if not self._handle:
+            raise StrataError(f"Cannot start {threads} threads. Lower `threads`.")
+
+    def calls(self, steps: Sequence[Step]) -> Calls:
+        return Calls(self._library, steps)
+
+    def replay(self, calls: Calls) -> None:
+        self._check(self._library.host_replay(self._handle, calls.address, calls.count))
+
+    def answer(self, calls: Calls, doorbell: int, timeout_s: float) -> None:
+        """Runs the call that each ring of the doorbell asks for, until the GPU's pass ends. Holds no GIL."""
+        self._check(self._library.host_answer(self._handle, calls.address, doorbell, int(timeout_s * 1e9)))
+
+    def timers(self) -> dict[str, float]:
+        return {name: int(ns) / 1e6 for name, ns in zip(TIMERS, self._timers_ns, strict=True)}
+
+    def close(self) -> None:
+        self._library.host_close(self._handle)
+
+    def _check(self, status: int) -> None:
+        if status == errno.ENOMEM:
+            raise StrataError("The CPU kernels ran out of memory. Lower memory.ram or prefill.chunk.")
+        if status == errno.ETIME:
+            raise StrataError("The GPU stopped in the middle of a window: the host's wait for it timed out.")
+        if self._file:
+            self._file.check(status)

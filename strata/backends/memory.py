@@ -1,0 +1,68 @@
+"""Raw memory, by address. Without a GPU, "VRAM" is a second pool of host memory."""
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import StrataError
+from strata.pack.tensor import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def address_of(array: NDArray[np.generic]) -> int:
+    return int(array.ctypes.data)
+
+
+def bytes_at(address: int, count: int) -> NDArray[np.uint8]:
+    """Host memory as an array, without a copy."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * count).from_address(address)), np.uint8)
+
+
+class Memory:
+    """Owns all that it allocates, until `close`."""
+
+    def __init__(self) -> None:
+        self.pinned_bytes = 0
+        self._mappings: list[NDArray[np.uint8]] = []
+
+    def allocate_ram(self, count: int) -> int:
+        """Page-aligned host memory for expert slots, pinned if there is a GPU to read it."""
+        return self._map(count, huge_pages=True)
+
+    def allocate_vram(self, count: int, sparse: bool = False) -> int:
+        """Memory where the backend computes. Of a `sparse` block, most may never be touched."""
+        return self._map(count, huge_pages=not sparse)
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        """Between any two kinds of memory. The bytes have landed on return."""
+        ctypes.memmove(target, source, count)
+
+    def upload(self, target: int, array: NDArray[np.generic]) -> None:
+        self.copy(target, address_of(array), array.nbytes)
+
+    def place(self, tensor: Tensor) -> int:
+        """Reads a dense tensor to where the backend computes."""
+        address = self.allocate_vram(tensor.nbytes)
+        tensor.read(bytes_at(address, tensor.nbytes))
+        return address
+
+    def close(self) -> None:
+        self._mappings.clear()
+
+    def _map(self, count: int, huge_pages: bool) -> int:
+        # Huge pages speed up first touches, direct reads and streaming, but only aligned ranges get them.
+        alignment = _HUGE_PAGE if huge_pages and count >= _HUGE_PAGE else mmap.PAGESIZE
+        try:
+            mapping = mmap.mmap(-1, count + alignment, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise StrataError(
+                f"Cannot allocate {count >> 20:,} MiB of RAM ({error}). Lower memory.ram or kv.max_context."
+            ) from error
+        with contextlib.suppress(OSError):  # a kernel without huge pages refuses either advice
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        self._mappings.append(np.frombuffer(mapping, np.uint8))
+        return -(-address_of(self._mappings[-1]) // alignment) * alignment

@@ -1,0 +1,99 @@
+"""The `strata-run` command."""
+
+import argparse
+import logging
+import signal
+import sys
+from pathlib import Path
+
+from strata.errors import StrataError
+
+_EXAMPLES = """\
+examples:
+  strata-run                                  generate with the default model
+  strata-run pack.path=model.gguf memory.ram=24GiB
+  strata-run -m STRATA_RAM_ADAPT=0,8 memory.vram=10% memory.ram=65%
+  strata-run resume=runs/<sweep>              run what that sweep still lacks
+  mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
+
+groups:
+  pack=granite   tier=adaptive|static   workload=languages
+
+common keys (--cfg job prints them all):
+  pack.path                 a GGUF file, a folder or a Hugging Face id
+  device, threads           auto, cuda, cpu or reference; auto or a count
+  memory.vram, memory.ram   budgets for experts: auto, 0, 24GiB, 1690slots or 65%
+  STRATA_RAM_ADAPT          the most experts to move from the file into RAM per window
+  workload.path             your own requests, as JSON Lines
+  workload.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, repeats
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="strata-run",
+        description="Runs a mixture-of-experts model across VRAM, RAM and its file, and records the run in MLflow.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep over key=a,b; the first arm is the baseline"
+    )
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print each arm's config instead of running")
+    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of further config groups")
+    arguments = parser.parse_intermixed_args()
+
+    _log_to_terminal()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(_run(arguments))
+    except StrataError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise StrataError("strata runs on Linux. On Windows, use it inside WSL2.")
+    # Imported here so that --help answers at once.
+    from strata.runner.compose import compose_request
+
+    request = compose_request(arguments.overrides, arguments.multirun, arguments.config_dir)
+    if arguments.cfg:
+        print(request.as_yaml(), end="")
+        return 0
+
+    from strata.runner.sweep import run_sweep
+
+    return 0 if run_sweep(request) else 1
+
+
+class _Terminal(logging.StreamHandler):  # type: ignore[type-arg]
+    """Says each thing once, however many arms it concerns."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self._said:
+            self._said.add(record.getMessage())
+            super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        return label + record.getMessage()
+
+
+def _log_to_terminal() -> None:
+    log = logging.getLogger("strata")
+    log.setLevel(logging.INFO)
+    log.addHandler(_Terminal())
+    log.propagate = False
+
+
+if __name__ == "__main__":
+    main()

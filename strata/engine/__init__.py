@@ -1,0 +1,1 @@
+"""Composition, prefill, the decode loop and sampling."""

@@ -1,0 +1,99 @@
+"""What this machine has, measured once so that every arm of a sweep gets the same answer."""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from strata.backends.pool_rate import pool_bytes_per_s
+
+_PROBE_TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    versions: str
+    free_bytes: int  # with a CUDA context open
+    total_bytes: int
+    pcie_bytes_per_s: float
+
+
+class Machine:
+    def __init__(self) -> None:
+        memory = psutil.virtual_memory()
+        limits = list(_cgroup_memory())
+        self.total_ram: int = min([memory.total, *(limit for limit, _ in limits)])
+        self.available_ram: int = min([memory.available, *(limit - used for limit, used in limits)])
+        self.cores = max(1, min([_physical_cores(), *_cgroup_cpus()]))
+        self._pool_rates: dict[tuple[int, str], float] = {}
+
+    @cached_property
+    def gpu(self) -> Gpu | str:
+        """The GPU, or why there is none to use."""
+        if importlib.util.find_spec("cupy") is None:
+            return "CuPy is not installed"
+        command = [sys.executable, "-P", "-m", "strata.backends.cuda.probe"]
+        try:
+            probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S, check=True)
+        except subprocess.SubprocessError as error:
+            return f"looking for one failed: {error}"
+        facts = json.loads(probe.stdout.splitlines()[-1])
+        return facts.get("error") or Gpu(**facts)
+
+    def pool_rate(self, threads: int, simd: str) -> float:
+        if (threads, simd) not in self._pool_rates:
+            self._pool_rates[threads, simd] = pool_bytes_per_s(threads, simd)
+        return self._pool_rates[threads, simd]
+
+
+def _physical_cores() -> int:
+    """Among the processors that this process may use. A core's second thread adds no memory bandwidth."""
+    return len(
+        {
+            _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")) or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+    )
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in either version of the hierarchy."""
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            yield from (Path("/sys/fs/cgroup", controllers, folder) for folder in [relative, *relative.parents])
+
+
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Each limit, with the memory under it that cannot be reclaimed."""
+    for folder in _cgroups("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            yield int(limit), int(stat.get("anon") or stat.get("total_rss") or 0)
+
+
+def _cgroup_cpus() -> Iterator[int]:
+    for folder in _cgroups("cpu"):
+        quota = _read(folder / "cpu.max").split() or [
+            _read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        if all(number.isdigit() for number in quota):
+            yield math.floor(int(quota[0]) / int(quota[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

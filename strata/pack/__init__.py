@@ -1,0 +1,1 @@
+"""Model files: finding, converting and reading them, and their tokenizers and expert profiles."""

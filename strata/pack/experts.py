@@ -1,0 +1,66 @@
+"""Where the experts are in the file, and how one is laid out in a slot of any tier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.pack.pack import Pack
+from strata.pack.tensor import Tensor
+
+SECTOR = 4096  # direct I/O moves whole, aligned sectors
+
+# As Extent in kernels/steps.h. `place` is where the bytes start inside a slot.
+EXTENT = np.dtype([("file", np.int64), ("offset", np.int64), ("bytes", np.int64), ("place", np.int64)])
+
+
+@dataclass(frozen=True)
+class Part:
+    """The gate, up or down matrices of one layer."""
+
+    first: Tensor  # expert 0's
+    stride: int  # bytes from one expert's to the next
+
+
+def layer_experts(pack: Pack, prefix: str, experts: int, width: int, inner: int) -> tuple[Part, Part, Part]:
+    """Gate, up and down of the layer whose tensors start with `prefix`, from either spelling."""
+
+    def part(stack: Tensor, first_row: int, rows: int) -> Part:
+        return Part(stack.rows(first_row, rows), stack.nbytes // experts)
+
+    down = part(pack.tensor(f"{prefix}ffn_down_exps.weight", experts, width, inner), 0, width)
+    if f"{prefix}ffn_gate_up_exps.weight" in pack.tensors:
+        merged = pack.tensor(f"{prefix}ffn_gate_up_exps.weight", experts, 2 * inner, width)
+        return part(merged, 0, inner), part(merged, inner, inner), down
+    gate, up = (pack.tensor(f"{prefix}ffn_{name}_exps.weight", experts, inner, width) for name in ("gate", "up"))
+    return part(gate, 0, inner), part(up, 0, inner), down
+
+
+class ExpertLayout:
+    """An expert's index is `layer * experts + id`.
+
+    A slot holds the three matrices as the file does, each as far into a sector as it is there, so
+    that a direct read lands in place. Sizes differ between layers, never within one.
+    """
+
+    def __init__(self, parts: Sequence[Sequence[Part]], experts: int, used: int) -> None:
+        self.layers, self.experts, self.used = len(parts), experts, used
+        self.matrices = [[part.first for part in layer] for layer in parts]
+        self.paths = sorted({matrix.path for layer in self.matrices for matrix in layer})
+        self.extents = np.zeros((self.layers, experts, 3), EXTENT)
+        self.slot_bytes = np.zeros(self.layers, np.int64)
+        for layer, (extents, layer_parts) in enumerate(zip(self.extents, parts, strict=True)):
+            for extent, part in zip(extents.T, layer_parts, strict=True):
+                extent["file"] = self.paths.index(part.first.path)
+                extent["offset"] = part.first.offset + np.arange(experts) * part.stride
+                extent["bytes"] = part.first.nbytes
+                extent["place"] = self.slot_bytes[layer] + extent["offset"] % SECTOR
+                self.slot_bytes[layer] += (-(-part.first.nbytes // SECTOR) + 1) * SECTOR
+        self.expert_bytes = self.extents["bytes"][:, 0].sum(axis=1)  # [layers]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layers, self.experts
+
+    def slot_size(self, expert: int) -> int:
+        return int(self.slot_bytes[expert // self.experts])

@@ -1,0 +1,137 @@
+"""Reads and checks a GGUF header. The gguf package's reader takes many seconds over a large vocabulary."""
+
+import hashlib
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from strata.errors import StrataError
+from strata.pack.formats import FORMATS, type_name
+from strata.pack.tensor import Tensor
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MAX_RANK = 4
+_SAMPLE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+    fingerprint: str  # of the header and the start of each tensor: the same for a copy of the file
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int
+
+
+def read_gguf(path: Path) -> GgufFile:
+    try:
+        with path.open("rb") as file:
+            _check_magic(path, file.read(64))
+            return _Parser(path, file).parse()
+    except OSError as error:
+        raise StrataError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise StrataError(f"{path} is a Git LFS pointer, not the model. Fetch the file with `git lfs pull`.")
+    if not start:
+        raise StrataError(f"{path} is empty. Download the GGUF file again.")
+    if not start.startswith(b"GGUF"):
+        raise StrataError(f"{path} is not a GGUF file: it starts with {start[:4]!r}.")
+
+
+class _Parser:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file = path, file
+        self._size = os.fstat(file.fileno()).st_size
+        self._at = file.seek(len(b"GGUF"))
+
+    def parse(self) -> GgufFile:
+        version = self._scalar("I")
+        if version not in (2, 3):
+            raise StrataError(f"{self._path} is GGUF version {version}; strata reads little-endian versions 2 and 3.")
+        tensor_count, key_count = self._scalars("Q", 2)
+        metadata = {self._string(): self._value(self._scalar("I")) for _ in range(key_count)}
+        entries = [self._entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment <= 0 or alignment % 8:
+            raise self._damaged(f"general.alignment is {alignment!r}, not a multiple of 8")
+        data_start = -(-self._at // alignment) * alignment
+        tensors = {entry.name: self._tensor(entry, data_start, alignment) for entry in entries}
+        if len(tensors) < len(entries):
+            raise self._damaged("two tensors have the same name")
+        end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
+        if end > self._size:
+            raise self._truncated(f"its tensors need {end:,}")
+
+        digest = hashlib.sha256(os.pread(self._file.fileno(), self._at, 0))
+        for tensor in tensors.values():
+            digest.update(os.pread(self._file.fileno(), _SAMPLE_BYTES, tensor.offset))
+        return GgufFile(self._path, metadata, tensors, digest.hexdigest()[:24])
+
+    def _tensor(self, entry: _Entry, data_start: int, alignment: int) -> Tensor:
+        format = FORMATS.get(entry.type_id)
+        if format is None:
+            raise StrataError(
+                f"{self._path}: tensor {entry.name} has the unsupported type {type_name(entry.type_id)}. "
+                f"Use a file with only these types: {', '.join(known.name for known in FORMATS.values())}."
+            )
+        if entry.shape[-1] % format.block or 0 in entry.shape:
+            raise self._damaged(f"tensor {entry.name} has the shape {list(entry.shape)}, which {format.name} cannot")
+        if entry.offset % alignment:
+            raise self._damaged(f"tensor {entry.name} is not aligned to {alignment} bytes")
+        return Tensor(entry.name, entry.shape, format, self._path, data_start + entry.offset)
+
+    def _entry(self) -> _Entry:
+        name, rank = self._string(), self._scalar("I")
+        if not 1 <= rank <= _MAX_RANK:
+            raise self._damaged(f"tensor {name[:80]} has {rank} dimensions")
+        return _Entry(name, self._scalars("Q", rank)[::-1], self._scalar("I"), self._scalar("Q"))
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._scalar(self._code(kind))
+        kind, count = self._scalar("I"), self._scalar("Q")
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        return list(self._scalars(self._code(kind), count))
+
+    def _code(self, kind: int) -> str:
+        if kind not in _SCALARS:
+            raise self._damaged(f"a metadata value has the type {kind}")
+        return _SCALARS[kind]
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _scalar(self, code: str) -> Any:
+        return self._scalars(code, 1)[0]
+
+    def _scalars(self, code: str, count: int) -> tuple[Any, ...]:
+        packed = self._take(count * struct.calcsize(code))
+        return struct.unpack(f"<{count}{code}", packed)
+
+    def _take(self, count: int) -> bytes:
+        self._at += count
+        if self._at > self._size:
+            raise self._truncated("its header goes on past that")
+        return self._file.read(count)
+
+    def _truncated(self, detail: str) -> StrataError:
+        return StrataError(f"{self._path} is truncated: it has {self._size:,} bytes and {detail}. Download it again.")
+
+    def _damaged(self, detail: str) -> StrataError:
+        return StrataError(f"{self._path} is damaged: {detail}. Download or convert it again.")

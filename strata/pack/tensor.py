@@ -1,0 +1,50 @@
+"""A tensor as a range of a file. Nothing is read until it is asked for."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import StrataError
+from strata.pack.formats import Format
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # in NumPy's order: [out, in]
+    format: Format
+    path: Path
+    offset: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.bytes_of(self.shape[-1])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def rows(self, first: int, count: int) -> "Tensor":
+        """A matrix of `count` rows, counted through all leading axes."""
+        return replace(self, shape=(count, self.shape[-1]), offset=self.offset + first * self.row_bytes)
+
+    def read(self, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        """The packed bytes."""
+        out = np.empty(self.nbytes, np.uint8) if out is None else out
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(out.data) != self.nbytes:
+                raise StrataError(f"{self.path} now ends inside tensor {self.name}: it changed after it was opened.")
+        return out
+
+    def floats(self, packed: NDArray[np.uint8] | None = None) -> NDArray[np.float32]:
+        """Its bytes, or others of the same shape and format, as the gguf package dequantises them."""
+        packed = self.read() if packed is None else packed
+        if self.format.name == "F32":
+            return packed.view(np.float32).reshape(self.shape)
+        from gguf import GGMLQuantizationType, dequantize
+
+        return dequantize(packed.reshape(-1, self.row_bytes), GGMLQuantizationType(self.format.id)).reshape(self.shape)

@@ -1,0 +1,129 @@
+"""Byte-level BPE, rebuilt from a GGUF's metadata."""
+
+import codecs
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from strata.errors import StrataError
+from strata.pack.chat import Message, render_chat
+
+CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # values of tokenizer.ggml.token_type
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+_DIGITS = {"type": "Digits", "individual_digits": True}
+
+# By tokenizer.ggml.pre.
+PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
+    "gpt-2": [_BYTE_LEVEL],
+    # As Granite's own tokenizer. llama.cpp splits digits off first, which shows only after a run of spaces.
+    "refact": [_BYTE_LEVEL],
+    "starcoder": [_DIGITS, _BYTE_LEVEL],
+}
+
+_END_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>"}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+
+
+BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, metadata: dict[str, Any], path: Path) -> None:
+        self._metadata, self._path = metadata, path
+        model, self._pre = self._get("model"), self._get("pre")
+        if model != "gpt2":
+            raise StrataError(f"{path}: tokenizer.ggml.model is {model!r}; strata reads only 'gpt2' (byte-level BPE).")
+        if str(self._pre) not in PRE_TOKENIZERS:
+            raise StrataError(
+                f"{path}: the pre-tokenizer (tokenizer.ggml.pre) is {self._pre!r}; "
+                f"strata knows {', '.join(PRE_TOKENIZERS)} and does not guess."
+            )
+        self._tokens: list[str] = self._list("tokens", str)
+        self._types: list[int] = self._list("token_type", int) or [1] * len(self._tokens)
+        if not self._tokens or len(self._types) != len(self._tokens):
+            raise StrataError(f"{path}: the vocabulary is missing or incomplete. Convert the model again.")
+        named = {self._id(name) for name in ("eos", "eot", "eom")}
+        spelled = {id for id, token in enumerate(self._tokens) if token in _END_TOKENS}
+        self.end_ids = frozenset(id for id in named | spelled if id is not None)
+
+    def encode(self, text: str) -> list[int]:
+        """The text as it is, with nothing added. Special tokens spelled in it count as such."""
+        return list(self._encoder.encode(text, add_special_tokens=False).ids)
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        """The conversation in the model's chat template, up to the start of the reply."""
+        template = self._metadata.get("tokenizer.chat_template")
+        if not isinstance(template, str):
+            raise StrataError(f"{self._path} has no chat template. Give requests as `text` or `ids` in workload.path.")
+        special = {f"{name}_token": self._tokens[id] for name in ("bos", "eos") if (id := self._id(name)) is not None}
+        ids, bos = self.encode(render_chat(template, messages, special)), self._id("bos")
+        return [bos, *ids] if self._get("add_bos_token") and bos is not None and ids[:1] != [bos] else ids
+
+    def bytes_of(self, id: int) -> bytes:
+        """What a token adds to the text. Control and padding tokens add nothing."""
+        if id >= len(self._tokens) or self._types[id] in (CONTROL, UNUSED):
+            return b""
+        token = self._tokens[id]
+        if self._types[id] == USER_DEFINED or not BYTE_OF.keys() >= set(token):
+            return token.encode()
+        return bytes(BYTE_OF[character] for character in token)
+
+    @cached_property
+    def _encoder(self) -> Any:
+        import tokenizers
+
+        flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+        document = {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": id, "content": self._tokens[id], "special": kind == CONTROL, **flags}
+                for id, kind in enumerate(self._types)
+                if kind in (CONTROL, USER_DEFINED)
+            ],
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[self._pre]},
+            "model": {
+                "type": "BPE",
+                "vocab": {token: id for id, token in enumerate(self._tokens)},
+                "merges": self._list("merges", str),
+            },
+        }
+        try:
+            return tokenizers.Tokenizer.from_str(json.dumps(document))
+        except Exception as error:  # the library raises nothing narrower
+            raise StrataError(f"{self._path}: the tokenizer is damaged: {error}") from error
+
+    def _get(self, key: str) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}")
+
+    def _list(self, key: str, kind: type) -> list[Any]:
+        values = self._get(key) or []
+        if not isinstance(values, list) or (values and not isinstance(values[0], kind)):
+            raise StrataError(f"{self._path}: tokenizer.ggml.{key} is not a list of {kind.__name__}.")
+        return values
+
+    def _id(self, name: str) -> int | None:
+        id = self._get(f"{name}_token_id")
+        return id if isinstance(id, int) and 0 <= id < len(self._tokens) else None
+
+
+class TextStream:
+    """Turns tokens into text as they come. A character may span tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, id: int) -> str:
+        return self._decoder.decode(self._tokenizer.bytes_of(id))
+
+    def finish(self) -> str:
+        """One replacement character if the last token ended inside a character."""
+        return self._decoder.decode(b"", final=True)

@@ -1,0 +1,1 @@
+"""Sweeps: configuration, child processes, measurement and records."""

@@ -1,0 +1,59 @@
+"""What a result was measured on, and with which code."""
+
+import json
+import platform
+import re
+import subprocess
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from strata.engine.machine import Gpu, Machine
+from strata.engine.settings import Settings
+from strata.paths import shipped
+
+
+def host_facts(machine: Machine, settings: Settings) -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    facts = {
+        "name": platform.node(),
+        "os": f"{platform.system()} {platform.release()}",
+        "python": platform.python_version(),
+        "cpu": model[1] if model else platform.machine(),
+        "cores": machine.cores,
+        "ram_mib": machine.total_ram >> 20,
+        "device": settings.device,
+        "threads": settings.threads,
+        "simd": settings.simd,
+        **_code(),
+    }
+    if settings.device == "cuda" and isinstance(gpu := machine.gpu, Gpu):
+        facts |= {"gpu": gpu.name, "vram_mib": gpu.total_bytes >> 20, "cuda": gpu.versions}
+    return facts
+
+
+@cache
+def _code() -> dict[str, Any]:
+    """Strata's version and commit: from its checkout, or from the git URL that it was installed from."""
+    facts: dict[str, Any] = {}
+    try:
+        distribution = metadata.distribution("strata")
+        facts["strata"] = distribution.version
+        if vcs := json.loads(distribution.read_text("direct_url.json") or "{}").get("vcs_info"):
+            facts["git_commit"] = vcs["commit_id"]
+    except metadata.PackageNotFoundError:
+        pass
+    checkout = shipped("conf").parent
+    if (checkout / ".git").exists() and (commit := _git(checkout, "rev-parse", "HEAD")):
+        facts |= {"git_commit": commit, "git_dirty": bool(_git(checkout, "status", "--porcelain", "-uno"))}
+    return facts
+
+
+def _git(checkout: Path, *arguments: str) -> str:
+    try:
+        return subprocess.check_output(
+            ["git", "-C", checkout, *arguments], text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""

@@ -1,0 +1,84 @@
+"""Times requests on an engine, and turns the readings into metrics."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.engine.engine import Engine
+
+_TOKENS_PER_POINT = 16  # of the curve of decode speed over time
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Of one request. The prompt yields the first token; decode is everything after it."""
+
+    prompt_tokens: int
+    output_ids: list[int]
+    first_token_s: float
+    token_s: list[float]
+    counters: dict[str, float]  # over decode
+
+
+def measure(engine: Engine, tokens: Iterator[int], prompt_tokens: int, on_token: Callable[[int], None]) -> Reading:
+    """The clock runs only inside the engine, so a slow terminal costs an arm nothing."""
+    output_ids: list[int] = []
+    seconds = []
+    start = time.perf_counter()
+    for token in tokens:
+        seconds.append(time.perf_counter() - start)
+        if not output_ids:
+            before = engine.counters()
+        output_ids.append(token)
+        on_token(token)
+        start = time.perf_counter()
+    counters = {name: total - before[name] for name, total in engine.counters().items()}
+    return Reading(prompt_tokens, output_ids, seconds[0], seconds[1:], counters)
+
+
+def metrics_of(readings: list[Reading]) -> dict[str, float]:
+    """A count of nothing is 0. A rate or time with nothing to measure is absent."""
+    first_token_s = [reading.first_token_s for reading in readings]
+    token_s = [seconds for reading in readings for seconds in reading.token_s]
+    totals = defaultdict[str, float](int)
+    for reading in readings:
+        for name, count in reading.counters.items():
+            totals[name] += count
+
+    metrics = {
+        "prompt_tok_s": sum(reading.prompt_tokens for reading in readings) / sum(first_token_s),
+        "first_token_ms": 1e3 * float(np.median(first_token_s)),
+        "decode_tokens": len(token_s),
+        "vram_moves": totals["vram_moves"],
+        "ram_moves": totals["ram_moves"],
+        "lookahead_predictions": totals["lookahead_predictions"],
+    }
+    if not token_s:
+        return metrics
+    entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"]
+    totals["demand_reads"] = totals["file_reads"] - totals["prefetch_reads"] - totals["promotion_reads"]
+    per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "skipped"]
+    per_token += [name for name in totals if name.endswith("_ms")]
+    return metrics | {
+        "decode_tok_s": len(token_s) / sum(token_s),
+        "token_ms_p50": 1e3 * float(np.percentile(token_s, 50)),
+        "token_ms_p99": 1e3 * float(np.percentile(token_s, 99)),
+        "tokens_per_window": len(token_s) / totals["windows"],
+        "vram_hit_rate": totals["vram_entries"] / entries,
+        "ram_hit_rate": totals["ram_entries"] / entries,
+        **{f"{name}_per_token": totals[name] / len(token_s) for name in per_token},
+    }
+
+
+def speed_over_time(readings: list[Reading]) -> list[tuple[int, float]]:
+    """(decode tokens so far, tokens per second over the last few). No point spans two requests."""
+    points, done = [], 0
+    for reading in readings:
+        for first in range(0, len(reading.token_s), _TOKENS_PER_POINT):
+            stretch = reading.token_s[first : first + _TOKENS_PER_POINT]
+            done += len(stretch)
+            points.append((done, len(stretch) / sum(stretch)))
+    return points

@@ -1,0 +1,68 @@
+"""results.jsonl: one line per process, written as each ends. docs/formats.md describes it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from strata.errors import StrataError
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    arm: str
+    repeat: int
+    pid: int | None  # None if the arm could not be started
+    status: Literal["ok", "failed", "interrupted"] = "failed"
+    error: str | None = None
+    mlflow_run_id: str | None = None
+    answer_hash: str | None = None
+    lossy: bool = False
+    started: float = 0.0  # Unix time
+    ended: float = 0.0
+    warnings: list[str] = field(default_factory=list)
+    host: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    speed_over_time: list[tuple[int, float]] = field(default_factory=list)
+
+
+def append_result(path: Path, result: Result) -> None:
+    line = json.dumps({"format": FORMAT, **asdict(result)}, ensure_ascii=False)
+    # JSON allows these raw, but many readers take them for line ends.
+    line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    with path.open("ab") as file:
+        file.write(line.encode(errors="backslashreplace") + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def recover_results(path: Path) -> list[Result]:
+    """Reads the file in order to go on with it. A last line that a kill cut short is dropped."""
+    if not path.exists():
+        return []
+    *lines, tail = path.read_bytes().split(b"\n")
+    results = [_parse(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+    if tail:
+        with path.open("ab") as file:
+            try:
+                json.loads(tail)
+            except ValueError:
+                file.truncate(file.tell() - len(tail))
+            else:
+                results.append(_parse(tail, f"{path}, last line"))
+                file.write(b"\n")
+    return results
+
+
+def _parse(line: bytes, where: str) -> Result:
+    try:
+        fields = json.loads(line)
+        if (found := fields.pop("format")) != FORMAT:
+            raise StrataError(f"{where} has format {found}, and this strata reads format {FORMAT}. Upgrade strata.")
+        return Result(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StrataError(f"{where} is damaged ({error}). Delete the line to run that process again.") from error

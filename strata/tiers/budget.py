@@ -1,0 +1,82 @@
+"""Budgets for experts, and the start placement that fills them."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import StrataError
+from strata.pack.experts import ExpertLayout
+from strata.tiers.residency import Tier
+
+_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z%]*)\s*")
+_BYTES = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in [("", 1024), ("ib", 1024), ("b", 1000)]
+}
+
+
+def _split(text: str) -> tuple[Decimal, str]:
+    match = _AMOUNT.fullmatch(text.lower())
+    if not match:
+        return Decimal(-1), "?"
+    return Decimal(match[1]), match[2] or ("?" if Decimal(match[1]) else "b")
+
+
+def parse_bytes(text: str, key: str) -> int:
+    amount, unit = _split(text)
+    if unit not in _BYTES:
+        raise StrataError(f"{key}={text} is not a size. Give it a unit, as in 700MiB or 1.5GiB.")
+    return int(amount * _BYTES[unit])
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    unit: Literal["bytes", "slots", "%"]
+
+    @staticmethod
+    def parse(text: str, key: str) -> "Budget":
+        amount, unit = _split(text)
+        if unit in _BYTES:
+            return Budget(parse_bytes(text, key), "bytes")
+        if unit in ("slot", "slots") and amount == int(amount):
+            return Budget(int(amount), "slots")
+        if unit == "%" and amount <= 100:
+            return Budget(float(amount), "%")
+        raise StrataError(
+            f"{key}={text} is an impossible budget. Give auto, 0, a size with its unit (24GiB), "
+            "a number of experts (1690slots), or up to 100% of all expert bytes."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.amount / 2**20:.10g}MiB" if self.unit == "bytes" else f"{self.amount:.10g}{self.unit}"
+
+    def take(self, layers: NDArray[np.intp], layout: ExpertLayout) -> int:
+        """How many experts fit, when they come from these layers in this order."""
+        if self.unit == "slots":
+            return min(int(self.amount), len(layers))
+        if self.unit == "%":
+            costs, limit = layout.expert_bytes, int(layout.expert_bytes.sum()) * layout.experts * self.amount / 100
+        else:
+            costs, limit = layout.slot_bytes, self.amount  # a size pays for the slots' padding too
+        return int(np.searchsorted(np.cumsum(costs[layers]), limit, side="right"))
+
+
+def start_tiers(layout: ExpertLayout, ranking: NDArray[np.intp], vram: Budget, ram: Budget) -> NDArray[np.uint8]:
+    """[layers, experts] tiers: the hottest experts that fit go to VRAM, the next to RAM."""
+    tiers = np.full(layout.shape, Tier.FILE, np.uint8)
+    for tier, budget in [(Tier.VRAM, vram), (Tier.RAM, ram)]:
+        count = budget.take(ranking // layout.experts, layout)
+        tiers.flat[ranking[:count]] = tier
+        ranking = ranking[count:]
+    return tiers
+
+
+def tier_bytes(layout: ExpertLayout, tiers: NDArray[np.uint8], tier: Tier) -> int:
+    """Of that tier's slots."""
+    return int((tiers == tier).sum(axis=1) @ layout.slot_bytes)

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.models import MIXED, tiny_model
+
+settings.register_profile(
+    "strata", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("strata")
+
+for name in list(os.environ):
+    if name.startswith(("STRATA_", "MLFLOW_")) and name != "STRATA_CACHE_DIR":
+        del os.environ[name]
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture(scope="session")
+def mixed_file(tmp_path_factory):
+    """A tiny model whose experts differ in size between layers, and in type between gate, up and down."""
+    return tiny_model(tmp_path_factory.mktemp("model") / "mixed.gguf", MIXED)

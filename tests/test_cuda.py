@@ -1,0 +1,90 @@
+"""The hand-off between the GPU and the CPU pool. test_ops and test_model cover the kernels."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
+from strata.errors import StrataError
+from strata.policies.placement import Adaptive
+from tests.models import CUDA, REFERENCE, forced_logits, needs_gpu, open_engine, random_ids, row_errors, tiny_model
+
+pytestmark = needs_gpu
+IDS, PROMPT = random_ids(90), 30
+
+
+def assert_all_tiers_served_and_experts_moved(engine):
+    counters = engine.counters()
+    for name in ("vram_entries", "ram_entries", "file_entries", "vram_moves", "ram_moves", "cpu_expert_ms"):
+        assert counters[name] > 0, name
+
+
+@pytest.mark.parametrize(("width", "pcie_share"), [(1, 0.5), (1, 0.0), (3, 1.0), (8, 0.5)])
+def test_three_tiers_with_experts_moving(tmp_path, width, pcie_share):
+    """Float weights of three sizes: CPU and GPU then round alike, so one wrong expert shows."""
+    path = tiny_model(tmp_path / "model.gguf", {"blk.1.ffn_up": "F32", "blk.2.ffn": "F32", "": "F16"})
+    with open_engine(path, REFERENCE) as reference:
+        expected = forced_logits(reference, IDS, PROMPT)
+    placement = Adaptive(every=1 if width > 1 else 2, decay=0.3, ram_moves=8)
+    with open_engine(path, replace(CUDA, pcie_share=pcie_share), "20%", "40%", placement) as engine:
+        assert row_errors(forced_logits(engine, IDS, PROMPT, width), expected).max() < 2e-3
+        assert_all_tiers_served_and_experts_moved(engine)
+        assert engine.memory.pinned_bytes > 0
+
+
+def test_pcie_takes_the_ram_tier_off_the_cpu(mixed_file):
+    with open_engine(mixed_file, CUDA) as all_in_vram:
+        expected = forced_logits(all_in_vram, IDS, PROMPT)
+    with open_engine(mixed_file, replace(CUDA, pcie_share=1.0), "20%", "100%") as engine:
+        np.testing.assert_array_equal(forced_logits(engine, IDS, PROMPT), expected)
+        assert engine.counters()["ram_entries"] > 0
+        assert engine.counters()["cpu_expert_ms"] == 0
+
+
+def test_granite_shape_on_three_tiers_matches_reference(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", metadata_of(GRANITE), random_weights(GRANITE), lambda _: "Q8_0")
+    ids, threads = random_ids(72, GRANITE.vocabulary), len(os.sched_getaffinity(0))
+    with open_engine(path, replace(REFERENCE, threads=threads)) as reference:
+        expected = forced_logits(reference, ids, 40, width=8)
+    with open_engine(path, CUDA) as engine:
+        in_vram = row_errors(forced_logits(engine, ids, 40), expected)
+    with open_engine(path, CUDA, "10%", "65%", Adaptive(ram_moves=8)) as engine:
+        tiered = row_errors(forced_logits(engine, ids, 40), expected)
+        assert_all_tiers_served_and_experts_moved(engine)
+    print("row errors (median, max):", [(np.median(errors), errors.max()) for errors in (in_vram, tiered)])
+    # Random routers have many near-ties, and each one that rounding tips moves later rows a little.
+    assert in_vram.max() < 0.03
+    assert tiered.max() < 0.06
+
+
+def test_a_silent_host_is_an_error_and_no_hung_gpu(mixed_file, monkeypatch):
+    monkeypatch.setattr("strata.backends.cuda.backend.TIMEOUT_S", 0.2)
+    monkeypatch.setattr("strata.backends.host.Host.answer", lambda *_: None)
+    with open_engine(mixed_file, CUDA, "0", "0") as engine, pytest.raises(StrataError, match="did not answer"):
+        engine.window([1])
+
+
+def test_a_read_error_reaches_python_and_frees_the_gpu(mixed_file, tmp_path):
+    path = shutil.copy(mixed_file, tmp_path / "model.gguf")
+    with open_engine(path, CUDA, "0", "0") as engine:
+        os.truncate(path, 8192)
+        with pytest.raises(StrataError, match="become shorter"):
+            engine.window([1])
+
+
+def test_refused_pinning_leaves_a_working_engine(mixed_file, monkeypatch, caplog):
+    from cupy.cuda import runtime
+
+    def refuse(*_):
+        raise runtime.CUDARuntimeError(2)
+
+    with open_engine(mixed_file, replace(CUDA, pcie_share=0.0), "20%") as pinned:
+        expected = forced_logits(pinned, IDS, PROMPT)
+    monkeypatch.setattr(runtime, "hostRegister", refuse)
+    with open_engine(mixed_file, CUDA, "20%") as engine:
+        np.testing.assert_array_equal(forced_logits(engine, IDS, PROMPT), expected)
+        assert engine.memory.pinned_bytes == 0
+    assert "Pinning" in caplog.text

@@ -1,0 +1,70 @@
+"""Every CUDA source compiles with NVRTC 12 for the oldest supported GPU. Needs no GPU."""
+
+import ctypes
+from importlib import metadata
+
+import pytest
+
+from strata.backends.cuda.experts import HANDOFF
+from strata.backends.cuda.launches import OPTIONS, Module, Tiling, attention_module
+from strata.pack.formats import FORMATS
+from strata.paths import shipped
+
+TYPES = [format.name for format in FORMATS.values()]
+TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 10)})
+MODULES = [
+    Module("rows.cu"),
+    HANDOFF,
+    *map(attention_module, (8, 64, 256)),
+    *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
+    *(tiling.module("experts.cu", GATE_WEIGHTS="Q8_0", UP_WEIGHTS="F16", DOWN_WEIGHTS="F32") for tiling in TILINGS),
+]
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        files = metadata.files("nvidia-cuda-nvrtc-cu12")
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvrtc-cu12, from the dev extra")
+    libraries = {file.name: str(file.locate()) for file in files}
+    ctypes.CDLL(next(path for name, path in libraries.items() if name.startswith("libnvrtc-builtins.so")))
+    return ctypes.CDLL(libraries["libnvrtc.so.12"])
+
+
+def compile_source(nvrtc, source):
+    """NVRTC's status and log."""
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"module.cu", 0, None, None) == 0
+    options = [option.encode() for option in (*OPTIONS, "--gpu-architecture=sm_75")]
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+    log = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return status, log.value.decode()
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda m: "-".join([m.file, *(str(value) for _, value in m.macros)]))
+def test_compiles(nvrtc, module):
+    status, log = compile_source(nvrtc, module.source())
+    assert status == 0, log
+
+
+def test_no_source_is_left_out():
+    assert {module.file for module in MODULES} == {path.name for path in shipped("kernels").glob("cuda/*.cu")}
+
+
+def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
+    from strata.backends import steps
+    from strata.backends.cuda.experts import TASK_BYTES, Split
+
+    words = {step: len(step._fields) for step in [*steps.Step.__args__, Split]}
+    matrix = len(steps.Matrix._fields)
+    words[steps.Embed] += matrix - 1
+    words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
+    words[steps.Experts] += 3 * matrix - 1
+    sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}
+    checks = "".join(f'static_assert(sizeof({name}) == {size}, "{name}");\n' for name, size in sizes.items())
+    status, log = compile_source(nvrtc, HANDOFF.source() + checks)
+    assert status == 0, log
