@@ -75,9 +75,8 @@ def main() -> None:
     for measure in ("decode", "prompt"):
         medians = (f"{name} {statistics.median(each[name][measure] for each in rounds):,.1f} tok/s" for name in engines)
         ratios = sorted(each["strata"][measure] / each["llama.cpp"][measure] for each in rounds)
-        print(
-            f"{measure}: {', '.join(medians)}; ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{measure}: {', '.join(medians)}; ratio {statistics.median(ratios):.2f} ({spread})")
 
 
 if __name__ == "__main__":

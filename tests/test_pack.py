@@ -1,0 +1,167 @@
+import contextlib
+import json
+import struct
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.random_model import CHAT_TEMPLATE, metadata_of, random_weights
+from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.chat import render_chat
+from strata.pack.pack import Pack
+from strata.pack.profile import Profile
+from strata.pack.sources import locate
+from strata.pack.tokenizer import TextStream
+from strata.paths import cached
+from tests.models import TINY, tiny_model
+from tests.oracle import transformers_model
+
+SMALLEST = replace(TINY, layers=1, width=32, inner=32, experts=4, used=2)
+
+
+def open_whole(path):
+    pack = Pack(path)
+    return model_of(pack), pack.tokenizer.encode("the")
+
+
+def test_the_reader_agrees_with_the_gguf_package(mixed_file):
+    pack, reader = Pack(mixed_file), gguf.GGUFReader(mixed_file)
+    assert pack.metadata == {
+        key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
+    }
+    assert list(pack.tensors) == [tensor.name for tensor in reader.tensors]
+    for theirs in reader.tensors:
+        ours = pack.tensors[theirs.name]
+        assert (ours.shape[::-1], ours.format.name) == (tuple(theirs.shape), theirs.tensor_type.name)
+        assert ours.read().tobytes() == theirs.data.tobytes()
+
+
+@pytest.fixture(scope="module")
+def smallest(tmp_path_factory):
+    path = tiny_model(tmp_path_factory.mktemp("smallest") / "model.gguf", shape=SMALLEST)
+    return path, path.read_bytes(), min(tensor.offset for tensor in Pack(path).tensors.values())
+
+
+@given(data=st.data())
+def test_a_file_cut_anywhere_is_called_truncated(smallest, data):
+    path, whole, header = smallest
+    path.write_bytes(whole[: data.draw(st.integers(4, header) | st.integers(header, len(whole) - 1))])
+    with pytest.raises(StrataError, match="is truncated"):
+        Pack(path)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_damaged_header_opens_or_gets_a_message(smallest, data):
+    path, whole, header = smallest
+    damaged = bytearray(whole)
+    # The start and the end of the header hold the geometry; the middle is vocabulary.
+    damaged[data.draw(st.integers(0, 1000) | st.integers(header - 1200, header))] = data.draw(st.integers(0, 255))
+    path.write_bytes(damaged)
+    with contextlib.suppress(StrataError):
+        model, _ = open_whole(path)
+        assert (model.experts.extents["offset"] + model.experts.extents["bytes"]).max() <= len(whole)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"<html>", "not a GGUF"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"GGUF" + struct.pack("<IQQ", 9, 0, 0), "version 9"),
+    ],
+)
+def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
+    (tmp_path / "model.gguf").write_bytes(content)
+    with pytest.raises(StrataError, match=message):
+        Pack(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba' is unsupported"),
+        ({"types": {"blk.0.ffn_up": "Q5_1", "": "Q8_0"}}, "blk.0.ffn_up_exps.weight has the unsupported type Q5_1"),
+        ({"metadata": {"granitemoe.expert_count": None}}, "lacks granitemoe.expert_count"),
+        ({"metadata": {"granitemoe.expert_count": 5}}, r"has the shape \[4, 32, 32\]"),
+        ({"metadata": {"granitemoe.expert_used_count": 5}}, "uses 5 of 4 experts"),
+        ({"metadata": {"granitemoe.block_count": 2}}, r"blk\.1\..* is missing"),
+        ({"metadata": {"granitemoe.rope.scaling.type": "yarn"}}, "yarn RoPE scaling"),
+        ({"metadata": {"tokenizer.ggml.pre": "tekken"}}, "pre-tokenizer .* is 'tekken'"),
+        ({"metadata": {"tokenizer.ggml.pre": None}}, "pre-tokenizer .* is None"),
+        ({"edit": lambda w: w | {"blk.0.attn_q.bias": np.ones(32, np.float32)}}, "has the tensor blk.0.attn_q.bias"),
+    ],
+)
+def test_unsupported_models_are_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(StrataError, match=message):
+        open_whole(tiny_model(tmp_path / "model.gguf", shape=SMALLEST, **changes))
+
+
+@given(text=st.text())
+def test_text_survives_tokenising_and_streaming(mixed_file, text):
+    tokenizer = Pack(mixed_file).tokenizer
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.push, tokenizer.encode(text))) + stream.finish() == text
+
+
+def test_a_character_cut_by_the_token_limit_becomes_one_replacement(mixed_file):
+    tokenizer = Pack(mixed_file).tokenizer
+    stream = TextStream(tokenizer)
+    assert [*map(stream.push, tokenizer.encode("a語")[:-1]), stream.finish()] == ["a", "", "", "\ufffd"]
+
+
+def test_a_chat_template_cannot_leave_its_sandbox():
+    with pytest.raises(StrataError, match="unsafe"):
+        render_chat("{{ messages.__class__.__base__ }}", [], {})
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_checkpoint_converts_to_the_gguf_it_came_from(tmp_path, own_cache):
+    weights, folder = dict(random_weights(TINY)), tmp_path / "checkpoint"
+    transformers_model(TINY, weights).save_pretrained(folder)
+    tokens = metadata_of(TINY)["tokenizer.ggml.tokens"]
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(tokens)}, [("t", "h"), ("th", "e")]))
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.add_special_tokens([tokens[0]])
+    bpe.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": tokens[0], "chat_template": CHAT_TEMPLATE}))
+
+    converted, original = Pack(locate(str(folder))), Pack(tiny_model(tmp_path / "original.gguf"))
+    assert converted.tensors.keys() == original.tensors.keys()
+    for name, tensor in original.tensors.items():
+        np.testing.assert_array_equal(converted.tensors[name].read(), tensor.read())
+    for key, value in original.metadata.items():
+        if key not in ("general.name", "granitemoe.context_length", "tokenizer.ggml.bos_token_id"):
+            assert converted.metadata[key] == value, key
+
+    made = converted.path.stat().st_mtime_ns
+    assert locate(str(folder)).stat().st_mtime_ns == made
+
+
+def test_a_failed_build_leaves_nothing_to_trust(own_cache):
+    def run_out_of_space(path):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(StrataError, match="No space left"):
+        cached("thing", run_out_of_space)
+    assert cached("thing", lambda path: path.write_text("whole")).read_text() == "whole"
+
+
+def test_a_profile_of_format_1_opens_and_spreads_ties_over_layers(tmp_path):
+    (path := tmp_path / "profile.json").write_text('{"format": 1, "counts": [[0, 0, 7], [0, 9, 0]]}')
+    assert Profile.load(path, (2, 3)).ranking().tolist() == [4, 2, 0, 3, 1, 5]
+    with pytest.raises(StrataError, match="Delete it"):
+        Profile.load(path, (3, 3))

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from strata.engine.sampling import Sampler
+from strata.errors import StrataError
+
+
+def transformers_probabilities(logits, sampler):
+    scores = torch.tensor(logits)[None].double()
+    if sampler.top_k:
+        scores = TopKLogitsWarper(sampler.top_k)(None, scores)
+    if sampler.top_p < 1:
+        scores = TopPLogitsWarper(sampler.top_p)(None, scores)
+    return (scores[0] / sampler.temperature).softmax(-1).numpy()
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [Sampler(1.0), Sampler(0.7, 0.8, 20), Sampler(2.0, top_k=3), Sampler(0.5, top_p=0.6), Sampler(1.0, top_k=99)],
+    ids=str,
+)
+def test_frequencies_follow_the_filtered_distribution(sampler):
+    logits, draws = 1.5 * np.random.default_rng(0).standard_normal(40, np.float32), 4000
+    expected = transformers_probabilities(logits, sampler)
+    seen = np.bincount([sampler.pick(logits, 101, position) for position in range(draws)], minlength=40) / draws
+    assert not seen[expected == 0].any()
+    assert (np.abs(seen - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws) + 1 / draws).all()
+
+
+@given(seed=st.integers(0, 999), top_p=st.floats(0.05, 0.99), size=st.sampled_from([1, 256, 5000]))
+def test_a_wide_nucleus_is_found_whole(seed, top_p, size):
+    logits, sampler = np.random.default_rng(seed).standard_normal(size, np.float32), Sampler(1e6, top_p)
+    kept = np.flatnonzero(transformers_probabilities(logits, sampler))
+    picked = [sampler.pick(logits, seed, position) for position in range(60)]
+    assert set(picked) <= set(kept)
+    assert logits[picked].min() <= np.quantile(logits[kept], 0.25)
+
+
+def test_a_draw_depends_on_seed_and_position_alone():
+    logits, sampler = np.zeros(10_000, np.float32), Sampler(1.0)
+    keys = [(seed, position) for seed in (0, 1, 2**64 - 1) for position in range(5)]
+    first = [sampler.pick(logits, *key) for key in keys]
+    assert [sampler.pick(logits, *key) for key in reversed(keys)] == first[::-1]
+    assert len(set(first)) == len(keys)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(5.0, top_k=1), Sampler(5.0, top_p=1e-9)], ids=str)
+def test_the_best_token_is_the_lowest_id_on_ties(sampler):
+    assert sampler.pick(np.array([0, 3, 1, 3], np.float32), 7, 7) == 1
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_non_finite_logits_are_never_sampled(bad):
+    with pytest.raises(StrataError, match="not finite"):
+        Sampler().pick(np.array([5, bad, 1], np.float32), 0, 0)
