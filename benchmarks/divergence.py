@@ -25,7 +25,8 @@ from strata.tiers.residency import Tier
 
 Logits = NDArray[np.float32]
 
-# The default workload's four prompts, each followed by 96 tokens of the model's own answer.
+# The default workload's four prompts, each followed by the start of the model's own answer.
+ANSWER_TOKENS = 96
 SEQUENCES: list[list[int]] = json.loads(Path(__file__).with_name("granite_sequences.json").read_text())
 
 
@@ -49,10 +50,16 @@ def strata_logits(engine: Engine, ids: Sequence[int]) -> Logits:
     return np.concatenate(rows)
 
 
-def mean_divergence(truth: Sequence[Logits], logits: Sequence[Logits]) -> float:
-    """In nats, over every position of every sequence."""
-    p, q = (torch.from_numpy(np.concatenate(each)).double().log_softmax(-1) for each in (truth, logits))
-    return float((p.exp() * (p - q)).sum(-1).mean())
+def divergences(truth: Sequence[Logits], logits: Sequence[Logits]) -> dict[str, float]:
+    """Mean nats per position. A few chaotic positions of the prompts dominate `all`, so `answers` leaves those out."""
+    by_position = []
+    for pair in zip(truth, logits, strict=True):
+        p, q = (torch.tensor(each).double().log_softmax(-1) for each in pair)
+        by_position.append((p.exp() * (p - q)).sum(-1))
+    return {
+        "all": float(torch.cat(by_position).mean()),
+        "answers": float(torch.cat([each[-ANSWER_TOKENS - 1 :] for each in by_position]).mean()),
+    }
 
 
 def llamacpp_logits(source: Path, build: Path, model: Path) -> list[Logits]:
@@ -60,7 +67,7 @@ def llamacpp_logits(source: Path, build: Path, model: Path) -> list[Logits]:
         program, libraries = f"{folder}/llamacpp_logits", (build / "bin").absolute()
         flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
         subprocess.run(
-            ["cc", Path(__file__).with_name("llamacpp_logits.c"), *flags, "-lllama", "-o", program], check=True
+            ["cc", "-w", Path(__file__).with_name("llamacpp_logits.c"), *flags, "-lllama", "-o", program], check=True
         )
         outputs = [
             subprocess.run([program, model, *map(str, ids)], check=True, capture_output=True) for ids in SEQUENCES
@@ -80,9 +87,10 @@ def main() -> None:
     truth = [float32_logits(oracle, ids) for ids in SEQUENCES]
     model, settings = model_of(Pack(path)), Settings("cpu", 2, supported_simd()[0])
     with Engine(model, settings, np.full(model.experts.shape, Tier.RAM, np.uint8), Static()) as engine:
-        ours = mean_divergence(truth, [strata_logits(engine, ids) for ids in SEQUENCES])
-    peers = mean_divergence(truth, llamacpp_logits(arguments.source, arguments.build, path))
-    print(f"{sum(map(len, SEQUENCES))} positions: strata {ours:.5f}, llama.cpp {peers:.5f}; ratio {ours / peers:.2f}")
+        ours = divergences(truth, [strata_logits(engine, ids) for ids in SEQUENCES])
+    peers = divergences(truth, llamacpp_logits(arguments.source, arguments.build, path))
+    for span in ours:
+        print(f"{span}: strata {ours[span]:.5f}, llama.cpp {peers[span]:.5f}; ratio {ours[span] / peers[span]:.2f}")
 
 
 if __name__ == "__main__":

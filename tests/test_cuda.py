@@ -10,7 +10,17 @@ import pytest
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
 from strata.errors import StrataError
 from strata.policies.placement import Adaptive
-from tests.models import CUDA, REFERENCE, forced_logits, needs_gpu, open_engine, random_ids, row_errors, tiny_model
+from tests.models import (
+    CUDA,
+    REFERENCE,
+    TINY,
+    forced_logits,
+    needs_gpu,
+    open_engine,
+    random_ids,
+    row_errors,
+    tiny_model,
+)
 
 pytestmark = needs_gpu
 IDS, PROMPT = random_ids(90), 30
@@ -25,12 +35,13 @@ def assert_all_tiers_served_and_experts_moved(engine):
 @pytest.mark.parametrize(("width", "pcie_share"), [(1, 0.5), (1, 0.0), (3, 1.0), (8, 0.5)])
 def test_three_tiers_with_experts_moving(tmp_path, width, pcie_share):
     """Float weights of three sizes: CPU and GPU then round alike, so one wrong expert shows."""
-    path = tiny_model(tmp_path / "model.gguf", {"blk.1.ffn_up": "F32", "blk.2.ffn": "F32", "": "F16"})
+    types = {"blk.1.ffn_up": "F32", "blk.2.ffn": "F32", "": "F16"}
+    path, ids = tiny_model(tmp_path / "model.gguf", types, replace(TINY, experts=48)), random_ids(150)
     with open_engine(path, REFERENCE) as reference:
-        expected = forced_logits(reference, IDS, PROMPT)
-    placement = Adaptive(every=1 if width > 1 else 2, decay=0.3, ram_moves=8)
-    with open_engine(path, replace(CUDA, pcie_share=pcie_share), "20%", "40%", placement) as engine:
-        assert row_errors(forced_logits(engine, IDS, PROMPT, width), expected).max() < 2e-3
+        expected = forced_logits(reference, ids, PROMPT)
+    placement = Adaptive(every=3, decay=0.3, ram_moves=8)
+    with open_engine(path, replace(CUDA, pcie_share=pcie_share), "10%", "45%", placement) as engine:
+        assert row_errors(forced_logits(engine, ids, PROMPT, width), expected).max() < 2e-3
         assert_all_tiers_served_and_experts_moved(engine)
         assert engine.memory.pinned_bytes > 0
 
@@ -54,10 +65,9 @@ def test_granite_shape_on_three_tiers_matches_reference(tmp_path):
     with open_engine(path, CUDA, "10%", "65%", Adaptive(ram_moves=8)) as engine:
         tiered = row_errors(forced_logits(engine, ids, 40), expected)
         assert_all_tiers_served_and_experts_moved(engine)
-    print("row errors (median, max):", [(np.median(errors), errors.max()) for errors in (in_vram, tiered)])
-    # Random routers have many near-ties, and each one that rounding tips moves later rows a little.
-    assert in_vram.max() < 0.03
-    assert tiered.max() < 0.06
+    # The CPU's int8 activations tip more of a random router's many near-ties than the GPU's fp16 cache does.
+    assert in_vram.max() < 0.01
+    assert tiered.max() < 0.05
 
 
 def test_a_silent_host_is_an_error_and_no_hung_gpu(mixed_file, monkeypatch):
