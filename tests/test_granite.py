@@ -67,7 +67,8 @@ def test_prompt_ids_are_transformers(pack, their_tokenizer):
 def test_any_text_tokenises_and_decodes_as_in_transformers(pack, their_tokenizer, text):
     ids, stream = pack.tokenizer.encode(text), TextStream(pack.tokenizer)
     assert ids == their_tokenizer.encode(text, add_special_tokens=False)
-    assert "".join(map(stream.push, ids)) == text.replace("<|end_of_text|>", "")
+    expected = their_tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
+    assert "".join(map(stream.push, ids)) + stream.finish() == expected
 
 
 @pytest.mark.parametrize("settings", DEVICES)
