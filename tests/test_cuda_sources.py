@@ -6,7 +6,8 @@ from importlib import metadata
 import pytest
 
 from strata.backends.cuda.experts import HANDOFF
-from strata.backends.cuda.launches import OPTIONS, Module, Tiling, attention_module
+from strata.backends.cuda.launches import Tiling, attention_module
+from strata.backends.cuda.modules import OPTIONS, Module
 from strata.pack.formats import FORMATS
 from strata.paths import shipped
 

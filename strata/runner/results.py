@@ -1,4 +1,4 @@
-"""results.jsonl: one line per process, written as each ends. docs/formats.md describes it."""
+"""results.jsonl: one line per process, written as each ends. docs/file-formats.md describes it."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""The `cuda` backend. `launches` and `experts` only describe work, and need no CuPy."""
+"""The `cuda` backend. `modules`, `launches` and `experts` only describe work, and need no CuPy."""

@@ -7,7 +7,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from strata.backends.cuda.launches import OPTIONS, Launch, Module
+from strata.backends.cuda.launches import Launch
+from strata.backends.cuda.modules import OPTIONS, Module
 from strata.backends.steps import packed
 
 

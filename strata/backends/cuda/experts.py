@@ -5,7 +5,8 @@ It is one chain, because graph branches need not overlap and no kernel may wait 
 
 from typing import NamedTuple
 
-from strata.backends.cuda.launches import THREADS, Launch, Module, Tiling
+from strata.backends.cuda.launches import THREADS, Launch, Tiling
+from strata.backends.cuda.modules import Module
 from strata.backends.steps import Experts
 
 HANDOFF = Module("handoff.cu")

@@ -1,0 +1,29 @@
+"""The source text that NVRTC compiles."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from strata.paths import shipped
+
+OPTIONS = ("--std=c++17",)
+
+
+class Module(NamedTuple):
+    """A file of kernels/cuda, specialised by macros."""
+
+    file: str
+    macros: tuple[tuple[str, object], ...] = ()
+
+    def source(self) -> str:
+        """With its headers written out, so that the text alone keys CuPy's cache of compiled code."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.macros)
+        return defines + _with_includes(shipped("kernels") / "cuda" / self.file, set())
+
+
+def _with_includes(path: Path, seen: set[Path]) -> str:
+    if path.resolve() in seen:
+        return ""
+    seen.add(path.resolve())
+    text = path.read_text().replace("#pragma once\n", "")
+    return re.sub(r'^#include "(.+)"$', lambda match: _with_includes(path.parent / match[1], seen), text, flags=re.M)
