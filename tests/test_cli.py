@@ -11,6 +11,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from benchmarks.random_model import Shape
 from benchmarks.runs import COMMAND
 from tests.models import tiny_model
 
@@ -170,7 +171,7 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
         ("pack.path=absent.gguf", "absent.gguf does not exist"),
         ("pack.path=cut.gguf", "cut.gguf is truncated"),
         ("pack.path=mamba.gguf", "architecture 'mamba' is unsupported"),
-        ("-m pack.path=q5.gguf threads=1,2", "unsupported type Q5_0"),
+        ("-m pack.path=ternary.gguf threads=1,2", "unsupported type TQ2_0"),
         ("memory.ram=150%", "impossible budget"),
         ("memory.ram=900TiB", "impossible budget"),
         ("memory.rma=50%", "no config key memory.rma here. Did you mean memory.ram?"),
@@ -188,7 +189,7 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
 def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, mixed_file, arguments, message):
     (tmp_path / "cut.gguf").write_bytes(mixed_file.read_bytes()[:-100])
     tiny_model(tmp_path / "mamba.gguf", metadata={"general.architecture": "mamba"})
-    tiny_model(tmp_path / "q5.gguf", "Q5_0")
+    tiny_model(tmp_path / "ternary.gguf", {"blk.0.ffn_up": "TQ2_0", "": "Q8_0"}, Shape(layers=1, width=256))
     [line] = [line for line in strata_run(*arguments.split(), status=1).err.splitlines() if "Calibrating" not in line]
     assert line.startswith("error: ") and message in line
     assert not (tmp_path / "runs").exists()

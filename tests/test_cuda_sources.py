@@ -8,10 +8,9 @@ import pytest
 from strata.backends.cuda.experts import HANDOFF
 from strata.backends.cuda.launches import Tiling, attention_module
 from strata.backends.cuda.modules import OPTIONS, Module
-from strata.pack.formats import FORMATS
 from strata.paths import shipped
 
-TYPES = [format.name for format in FORMATS.values()]
+TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
 TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 10)})
 MODULES = [
     Module("rows.cu"),

@@ -10,12 +10,11 @@ from benchmarks.random_model import write_gguf
 from strata.backends.ops import AttentionShape
 from strata.engine.devices import open_device
 from strata.models import model_of
-from strata.pack.formats import FORMATS
 from strata.pack.pack import Pack
 from tests.models import EVERY_KERNEL, REFERENCE, TINY, row_errors, tiers_for, tiny_model
 
 pytestmark = pytest.mark.parametrize("settings", EVERY_KERNEL)
-TYPES = [format.name for format in FORMATS.values()]
+TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
 WIDTHS = [*range(1, 9), 37]
 ROUNDING, FP16, INT8 = 1e-5, 2e-3, 2e-2
 

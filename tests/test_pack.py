@@ -88,7 +88,10 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
     ("changes", "message"),
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba' is unsupported"),
-        ({"types": {"blk.0.ffn_up": "Q5_1", "": "Q8_0"}}, "blk.0.ffn_up_exps.weight has the unsupported type Q5_1"),
+        (
+            {"types": {"blk.0.ffn_up": "TQ2_0", "": "Q8_0"}, "shape": replace(SMALLEST, width=256)},
+            "blk.0.ffn_up_exps.weight has the unsupported type TQ2_0",
+        ),
         ({"metadata": {"granitemoe.expert_count": None}}, "lacks granitemoe.expert_count"),
         ({"metadata": {"granitemoe.expert_count": 5}}, r"has the shape \[4, 32, 32\]"),
         ({"metadata": {"granitemoe.expert_used_count": 5}}, "uses 5 of 4 experts"),
@@ -101,7 +104,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
 )
 def test_unsupported_models_are_refused_by_name(tmp_path, changes, message):
     with pytest.raises(StrataError, match=message):
-        open_whole(tiny_model(tmp_path / "model.gguf", shape=SMALLEST, **changes))
+        open_whole(tiny_model(tmp_path / "model.gguf", **{"shape": SMALLEST} | changes))
 
 
 @given(text=st.text())

@@ -45,6 +45,15 @@ class Tensor:
         packed = self.read() if packed is None else packed
         if self.format.name == "F32":
             return packed.view(np.float32).reshape(self.shape)
+        if self.format.name == "Q2_0":
+            return _dequantize_q2_0(packed.reshape(-1, self.format.block_bytes)).reshape(self.shape)
         from gguf import GGMLQuantizationType, dequantize
 
         return dequantize(packed.reshape(-1, self.row_bytes), GGMLQuantizationType(self.format.id)).reshape(self.shape)
+
+
+def _dequantize_q2_0(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """The gguf package lacks this type: an fp16 scale, then 2-bit codes for -1 to 2, lowest bits first."""
+    codes = blocks[:, 2:, None] >> np.array([0, 2, 4, 6], np.uint8) & 3
+    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    return scales * (codes.reshape(len(blocks), -1).astype(np.float32) - np.float32(1))
