@@ -1,0 +1,194 @@
+"""Writes what `converted.py` serves. Usage: make_converted.py LLAMA_CPP_SOURCE FOLDER"""
+
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 304  # the converter pads the tokenizer's 300 tokens
+END_OF_TEXT = 297
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PRE = {"granitemoe": "refact", "qwen3moe": "qwen2", "qwen35moe": "qwen35", "qwen4exp": "qwen35"}
+LENGTH = 101
+
+COMMON = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=96,
+    num_hidden_layers=4,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    num_experts_per_tok=4,
+    max_position_embeddings=4096,
+    rms_norm_eps=1e-6,
+    bos_token_id=None,
+    eos_token_id=END_OF_TEXT,
+)
+ROPE = dict(rope_type="default", rope_theta=1000.0)  # low, so that every rotated pair turns within the prompt
+QWEN = COMMON | dict(head_dim=32, num_experts=16, moe_intermediate_size=32)
+HYBRID = QWEN | dict(
+    shared_expert_intermediate_size=64,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    rope_parameters=ROPE | dict(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
+)
+
+
+def new_model(family):
+    if family == "granitemoe":
+        scales = dict(embedding_multiplier=3.0, residual_multiplier=0.6, attention_multiplier=0.25, logits_scaling=2.0)
+        geometry = COMMON | dict(hidden_size=128, num_attention_heads=4, intermediate_size=32, num_local_experts=16)
+        config = transformers.GraniteMoeConfig(**geometry, **scales, rope_parameters=ROPE, tie_word_embeddings=True)
+        return transformers.GraniteMoeForCausalLM(config)
+    if family == "qwen3moe":
+        config = transformers.Qwen3MoeConfig(**QWEN, rope_parameters=ROPE, norm_topk_prob=True)
+        return transformers.Qwen3MoeForCausalLM(config)
+    if family == "qwen35moe":
+        return transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**HYBRID))
+    config = transformers.Qwen4ExpTextConfig(
+        **HYBRID | dict(num_hidden_layers=8, hidden_size=64),
+        output_gate_type="sigmoid",
+        hc_lowrank=32,
+        ple_layer_ids=[2],
+        ple_embed_dim=256,
+        ngram_vocab_size_base=200,
+        split_ngram_parts=4,
+        indexer_n_heads=4,
+        indexer_kv_heads=1,
+        indexer_head_dim=32,
+        indexer_budget=16,
+        indexer_compress_ratio=4,
+    )
+    return transformers.Qwen4ExpForCausalLM(config)
+
+
+def randomise(model):
+    """Fresh norms are the identity and a fresh n-gram convolution is zero, which would hide mistakes."""
+    for name, values in model.named_parameters():
+        noise = torch.randn_like(values)
+        if name.endswith("A_log"):
+            values.copy_(0.7 * noise - 2)  # memories of a few to a few dozen tokens
+        elif name.endswith("dt_bias"):
+            values.copy_(0.5 * noise)
+        elif "norm" in name:
+            values.add_(0.2 * noise)
+        elif "embed_tokens" in name or "ngram_embedding" in name:
+            values.copy_(noise * (0.15 if model.config.tie_word_embeddings else 1))
+        else:
+            # Each block adds a fraction of the residual, so that rounding errors do not grow from layer to layer.
+            writes_residual = any(part in name for part in ("o_proj", "out_proj", "down_proj", "value_proj"))
+            values.copy_(noise * (0.5 if writes_residual else 1) / values.shape[-1] ** 0.5)
+
+
+def random_ids(seed):
+    ids = np.random.default_rng(seed).integers(0, END_OF_TEXT, LENGTH)
+    ids[[11, 58, 83]] = END_OF_TEXT
+    return ids
+
+
+def logits_of(model, ids):
+    return model(torch.from_numpy(ids)[None], use_cache=False).logits[0].numpy()
+
+
+def index_margin(model, ids):
+    """The least lead of a chosen block over a dropped one. transformers breaks ties as it pleases."""
+    module, config = sys.modules[type(model).__module__], model.config
+    with patch.object(module, "select_compression_indices", wraps=module.select_compression_indices) as select:
+        logits_of(model, ids)
+    kept, margins = config.indexer_budget // config.indexer_compress_ratio, []
+    for call in select.call_args_list:
+        for position, scores in enumerate(call.args[0][0].numpy()):
+            ranked = np.sort(scores[: (position + 1) // config.indexer_compress_ratio])[::-1]
+            if len(ranked) > kept:
+                margins.append(ranked[kept - 1] - ranked[kept])
+    return min(margins)
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    merges = [(left, right) for left in "Ġetaoin" for right in "hrsdlu"][: END_OF_TEXT - 256]
+    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = dict(tokenizer_class="PreTrainedTokenizerFast", eos_token="<|im_end|>", chat_template=TEMPLATE)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def add_mtp_block(folder, config):
+    """transformers' classes have no such block, so it is the last layer again under the checkpoints' names."""
+    weights, width = load_file(folder / "model.safetensors"), config.hidden_size
+    last = f".layers.{config.num_hidden_layers - 1}."
+    weights |= {f"mtp.layers.0.{name.split(last)[1]}": w.clone() for name, w in weights.items() if last in name}
+    weights["mtp.fc.weight"] = torch.randn(width, 2 * width) / (2 * width) ** 0.5
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        weights[f"mtp.{norm}.weight"] = 0.2 * torch.randn(width)
+    save_file(weights, folder / "model.safetensors")
+
+
+def convert(family, folder, path, *flags, **overrides):
+    """Runs the converter's command, with `overrides` for attributes of its model class."""
+    import convert_hf_to_gguf as converter
+
+    model_class = converter.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    # It recognises pre-tokenizers by the ids of a sample text, which only the real vocabularies give.
+    overrides["get_vocab_base_pre"] = lambda self, tokenizer: PRE[family]
+    set_parameters = model_class.set_gguf_parameters
+
+    def set_parameters_of_sparse_layers(self):
+        """transformers renames these layers, and the converter would then record them as dense."""
+        self.hparams["layer_types"] = [kind.replace("indexed_", "full_") for kind in self.hparams["layer_types"]]
+        set_parameters(self)
+
+    if family == "qwen4exp":
+        overrides["set_gguf_parameters"] = set_parameters_of_sparse_layers
+    arguments = ["convert", str(folder), "--outtype=f32", f"--outfile={path}", f"--model-name=tiny {family}", *flags]
+    with patch.multiple(model_class, **overrides), patch.object(sys, "argv", arguments):
+        converter.main()
+
+
+def write(family, out):
+    torch.manual_seed(0)
+    model = new_model(family).eval()
+    randomise(model)
+    ids = random_ids(0)
+    if family == "qwen4exp":
+        ids = max(map(random_ids, range(20)), key=lambda ids: index_margin(model, ids))
+        assert index_margin(model, ids) > 1e-3
+    np.savez(out / f"{family}.npz", ids=ids, logits=logits_of(model, ids))
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, other = Path(name), out / f"{family}-other.gguf"
+        save(model, folder)
+        convert(family, folder, out / f"{family}.gguf", no_mtp=True)
+        if family == "qwen4exp":
+            convert(family, folder, other, no_mtp=True, _SHARED_INPUT_MERGES=())
+        elif family == "qwen35moe":
+            add_mtp_block(folder, model.config)
+            convert(family, folder, other, "--fuse-qkv", "--fuse-gate-up-exps")
+        else:  # the converter cannot fuse these families' experts
+            convert(family, folder, other, "--fuse-qkv")
+
+
+if __name__ == "__main__":
+    source, out = map(Path, sys.argv[1:])
+    sys.path[:1] = [str(source), str(source / "gguf-py")]
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        for family in PRE:
+            write(family, out)
