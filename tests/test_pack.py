@@ -1,10 +1,12 @@
 import contextlib
 import json
+import os
 import struct
 from dataclasses import replace
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -17,7 +19,7 @@ from strata.pack.chat import render_chat
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.sources import locate
-from strata.pack.tokenizer import TextStream
+from strata.pack.tokenizer import BYTE_OF, TextStream
 from strata.paths import cached
 from tests.models import TINY, tiny_model
 from tests.oracle import transformers_model
@@ -105,6 +107,71 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
 def test_unsupported_models_are_refused_by_name(tmp_path, changes, message):
     with pytest.raises(StrataError, match=message):
         open_whole(tiny_model(tmp_path / "model.gguf", **{"shape": SMALLEST} | changes))
+
+
+def without_experts(weights):
+    return {name: values for name, values in weights.items() if "_exps" not in name}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "edit", "message"),
+    [
+        ({"general.architecture": "qwen3"}, without_experts, "dense model .* 'qwen3'"),
+        ({"general.architecture": "clip"}, without_experts, "vision projector"),
+        ({"general.type": "adapter"}, dict, "LoRA adapter"),
+        ({}, lambda w: {"blk.1.nextn.enorm.weight": w["output_norm.weight"]}, "MTP draft head"),
+    ],
+)
+def test_what_is_no_mixture_of_experts_is_named(mixed_file, tmp_path, metadata, edit, message):
+    Pack(mixed_file).refuse_non_moe()
+    with pytest.raises(StrataError, match=message):
+        Pack(tiny_model(tmp_path / "model.gguf", shape=SMALLEST, metadata=metadata, edit=edit)).refuse_non_moe()
+
+
+def test_an_unsupported_architecture_is_named_before_an_unsupported_type(tmp_path):
+    path = tiny_model(
+        tmp_path / "model.gguf",
+        "TQ2_0",
+        replace(SMALLEST, width=256, inner=256),
+        {"general.architecture": "mamba"},
+        lambda weights: {name: values for name, values in weights.items() if "_exps" in name},
+    )
+    with pytest.raises(StrataError, match="architecture 'mamba' is unsupported"):
+        open_whole(path)
+
+
+def write_90_gb_file(path):
+    """A header as large as Flash-Next's, and then a hole."""
+    alphabet, writer = sorted(BYTE_OF), gguf.GGUFWriter(path, "qwen4exp")
+    tokens, merges = list(alphabet), []
+    for index in range(248_320 - len(alphabet)):
+        left, right = tokens[index // 4], alphabet[index % 4]
+        tokens.append(left + right)
+        merges.append(f"{left} {right}")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(tokens)
+    writer.add_token_types([1] * len(tokens))
+    writer.add_token_merges(merges)
+    for index in range(1200):
+        writer.add_tensor_info(f"blk.{index}.weight", (18_750, 1000), np.dtype(np.float32), 75_000_000)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    header = path.stat().st_size
+    os.truncate(path, header + 32 + 90 * 10**9)
+    return header
+
+
+def test_opening_a_90_gb_file_reads_only_its_header(tmp_path, own_cache):
+    header = write_90_gb_file(tmp_path / "large.gguf")
+    before = psutil.Process().io_counters().read_chars
+    pack = Pack(locate(str(tmp_path / "large.gguf")))
+    assert psutil.Process().io_counters().read_chars - before < 3 * header
+    assert sum(tensor.nbytes for tensor in pack.tensors.values()) == 90 * 10**9
+    assert pack.tokenizer.encode('!"#') == [pack.metadata["tokenizer.ggml.tokens"].index('!"#')]
+    assert not own_cache.exists()
 
 
 @given(text=st.text())

@@ -42,7 +42,8 @@ def read_config(folder: Path) -> Json:
     config = _read_json(folder / "config.json")
     if config.get("model_type") != "granitemoe":
         raise StrataError(
-            f"{folder} has the architecture {config.get('model_type')!r}; strata converts only granitemoe checkpoints."
+            f"{folder} has the architecture {config.get('model_type')!r}; strata converts only granitemoe checkpoints. "
+            "Use a GGUF file of the model, as published or from llama.cpp's convert_hf_to_gguf.py."
         )
     return config
 

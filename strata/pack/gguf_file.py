@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from strata.errors import StrataError
-from strata.pack.formats import FORMATS, type_name
+from strata.pack.formats import FORMATS
 from strata.pack.tensor import Tensor
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -22,7 +22,9 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    unsupported: dict[str, int]  # the type ids of the tensors that are not in `tensors`
     fingerprint: str  # of the header and the start of each tensor: the same for a copy of the file
+    modified_ns: int
 
 
 class _Entry(NamedTuple):
@@ -46,6 +48,8 @@ def _check_magic(path: Path, start: bytes) -> None:
         raise StrataError(f"{path} is a Git LFS pointer, not the model. Fetch the file with `git lfs pull`.")
     if not start:
         raise StrataError(f"{path} is empty. Download the GGUF file again.")
+    if path.suffix == ".safetensors":
+        raise StrataError(f"{path} is a safetensors file, not a GGUF file. Set pack.path to the checkpoint's folder.")
     if not start.startswith(b"GGUF"):
         raise StrataError(f"{path} is not a GGUF file: it starts with {start[:4]!r}.")
 
@@ -53,7 +57,8 @@ def _check_magic(path: Path, start: bytes) -> None:
 class _Parser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
-        self._size = os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        self._size, self._modified_ns = status.st_size, status.st_mtime_ns
         self._at = file.seek(len(b"GGUF"))
 
     def parse(self) -> GgufFile:
@@ -68,9 +73,12 @@ class _Parser:
         if not isinstance(alignment, int) or alignment <= 0 or alignment % 8:
             raise self._damaged(f"general.alignment is {alignment!r}, not a multiple of 8")
         data_start = -(-self._at // alignment) * alignment
-        tensors = {entry.name: self._tensor(entry, data_start, alignment) for entry in entries}
-        if len(tensors) < len(entries):
+        if len({entry.name for entry in entries}) < len(entries):
             raise self._damaged("two tensors have the same name")
+        unsupported = {entry.name: entry.type_id for entry in entries if entry.type_id not in FORMATS}
+        tensors = {
+            entry.name: self._tensor(entry, data_start, alignment) for entry in entries if entry.type_id in FORMATS
+        }
         end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
         if end > self._size:
             raise self._truncated(f"its tensors need {end:,}")
@@ -78,15 +86,10 @@ class _Parser:
         digest = hashlib.sha256(os.pread(self._file.fileno(), self._at, 0))
         for tensor in tensors.values():
             digest.update(os.pread(self._file.fileno(), _SAMPLE_BYTES, tensor.offset))
-        return GgufFile(self._path, metadata, tensors, digest.hexdigest()[:24])
+        return GgufFile(self._path, metadata, tensors, unsupported, digest.hexdigest()[:24], self._modified_ns)
 
     def _tensor(self, entry: _Entry, data_start: int, alignment: int) -> Tensor:
-        format = FORMATS.get(entry.type_id)
-        if format is None:
-            raise StrataError(
-                f"{self._path}: tensor {entry.name} has the unsupported type {type_name(entry.type_id)}. "
-                f"Use a file with only these types: {', '.join(known.name for known in FORMATS.values())}."
-            )
+        format = FORMATS[entry.type_id]
         if entry.shape[-1] % format.block or 0 in entry.shape:
             raise self._damaged(f"tensor {entry.name} has the shape {list(entry.shape)}, which {format.name} cannot")
         if entry.offset % alignment:

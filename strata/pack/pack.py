@@ -1,12 +1,14 @@
-"""An opened model file: checked access to its metadata and tensors."""
+"""An opened model, in one file or several: checked access to its metadata and tensors."""
 
+import hashlib
 import math
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from strata.errors import StrataError
-from strata.pack.gguf_file import read_gguf
+from strata.pack.formats import FORMATS, type_name
+from strata.pack.split import read_parts
 from strata.pack.tensor import Tensor
 from strata.pack.tokenizer import Tokenizer
 
@@ -15,9 +17,15 @@ Number = TypeVar("Number", int, float)
 
 class Pack:
     def __init__(self, path: Path) -> None:
-        file = read_gguf(path)
-        self.path, self.fingerprint = path, file.fingerprint
-        self.metadata, self.tensors = file.metadata, file.tensors
+        """Reads the headers of all parts, given any one."""
+        parts = read_parts(path)
+        self.path, self.metadata = parts[0].path, parts[0].metadata
+        self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        self._unsupported = {name: type_id for part in parts for name, type_id in part.unsupported.items()}
+        fingerprints = "".join(part.fingerprint for part in parts)
+        self.fingerprint = fingerprints if len(parts) == 1 else hashlib.sha256(fingerprints.encode()).hexdigest()[:24]
+        # The fingerprint only samples the weights. This changes with any write, and also differs for a copy.
+        self.stamp = "-".join([self.fingerprint, *(str(part.modified_ns) for part in parts)])
         self.architecture = str(self.metadata.get("general.architecture"))
         self._used: set[str] = set()
 
@@ -43,20 +51,47 @@ class Pack:
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The tensor, if it has that shape. None stands for any length."""
+        self._refuse_unsupported_types()
         tensor = self.tensors.get(name)
         if tensor is None:
             raise self.error(f"tensor {name} is missing. Convert the model again.")
         if len(shape) != len(tensor.shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
-            raise self.error(
-                f"tensor {name} has the shape {list(tensor.shape)}, but the metadata implies {list(shape)}."
-            )
+            mismatch = f"tensor {name} has the shape {list(tensor.shape)}, but the metadata implies {list(shape)}."
+            if tensor.path != self.path:
+                mismatch += f" Its part, {tensor.path.name}, may belong to another model: download that again."
+            raise self.error(mismatch)
         self._used.add(name)
         return tensor
+
+    def refuse_non_moe(self) -> None:
+        """Names the GGUF files that get mistaken for a mixture-of-experts model."""
+        kind, names = self.metadata.get("general.type", "model"), [*self.tensors, *self._unsupported]
+        if kind == "mmproj" or self.architecture == "clip":
+            raise self.error("this is a vision projector (mmproj), not a language model. Name the model's own file.")
+        if kind in ("adapter", "imatrix"):
+            what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
+            raise self.error(f"this is {what}, not a language model. Name the model's own file.")
+        if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
+            raise self.error("this is an MTP draft head, not a whole model. Name the model's own file.")
+        if not self.metadata.get(f"{self.architecture}.expert_count") and not any("_exps." in name for name in names):
+            raise self.error(
+                f"this is a dense model (architecture {self.architecture!r}), which is unsupported: "
+                "it has no experts to place. Use a mixture-of-experts model."
+            )
 
     def refuse_unused_tensors(self) -> None:
         """A weight that the model's code passes over would give wrong tokens without a word."""
         if unused := sorted(self.tensors.keys() - self._used):
             raise self.error(f"this variant of {self.architecture} is unsupported: it has the tensor {unused[0]}.")
+
+    def _refuse_unsupported_types(self) -> None:
+        """Not at opening, because another quantisation is no remedy for an unsupported architecture."""
+        if self._unsupported:
+            name, type_id = next(iter(self._unsupported.items()))
+            raise self.error(
+                f"tensor {name} has the unsupported type {type_name(type_id)}. "
+                f"Use a file with only these types: {', '.join(format.name for format in FORMATS.values())}."
+            )
 
     def error(self, detail: str) -> StrataError:
         return StrataError(f"{self.path}: {detail}")

@@ -5,32 +5,54 @@ import re
 from pathlib import Path
 
 from strata.errors import StrataError
+from strata.pack.split import part_paths
 from strata.paths import cached
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILE = re.compile(rf"hf://({_HUB_ID.pattern})/((?:[^/.][^/]*/)*[^/]+\.gguf)")
+_COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # GGUF files that are published beside a model
 
 
 def locate(source: str) -> Path:
-    """A GGUF file, a folder with one, a folder with a Hugging Face checkpoint, or a Hub id.
+    """A GGUF file, a folder with one, one on the Hub, or a Hugging Face checkpoint by its folder or Hub id.
 
-    A checkpoint is converted once. After that, nothing touches the network.
+    What is downloaded or converted is kept. After that, nothing touches the network.
     """
-    path = Path(source).expanduser()
+    if source.startswith("hf://"):
+        return _on_hub(source)
+    path = Path(source).expanduser().absolute()  # not resolved: the parts of a split are found by their links' names
     if path.is_file():
-        return path.absolute()
+        return path
     if path.is_dir():
-        return _in_folder(path.absolute())
+        return _in_folder(path)
+    if path.is_symlink():
+        raise StrataError(f"{path} is a link to {path.readlink()}, which does not exist. Download the file again.")
     if _HUB_ID.fullmatch(source) and path.suffix.lower() != ".gguf":
         return cached(f"models/{source.replace('/', '--')}-Q8_0.gguf", lambda to: _convert(_download(source), to))
-    raise StrataError(f"{path.absolute()} does not exist. Set pack.path to a GGUF file, a folder or a Hub id.")
+    raise StrataError(
+        f"{path} does not exist. Set pack.path to a GGUF file, a folder, a Hub id or hf://owner/repo/file.gguf."
+    )
+
+
+def _on_hub(source: str) -> Path:
+    from strata.pack.hub import fetch_gguf
+
+    match = _HUB_FILE.fullmatch(source)
+    if not match:
+        raise StrataError(f"{source} names no GGUF file. Write pack.path=hf://owner/repo/file.gguf.")
+    return fetch_gguf(match[1], match[2])
 
 
 def _in_folder(folder: Path) -> Path:
-    files = sorted(folder.glob("*.gguf"))
-    if len(files) == 1:
-        return files[0]
-    if files:
-        raise StrataError(f"{folder} holds several GGUF files. Name one: {', '.join(file.name for file in files)}.")
+    models = _models(folder, "*.gguf")
+    if not models and not any(folder.glob("*.safetensors")):
+        # Repositories keep a split model in a folder of its own, and Hugging Face's cache adds two levels.
+        models = _models(folder, "*/*.gguf", "snapshots/*/*.gguf", "snapshots/*/*/*.gguf")
+    if len(models) == 1:
+        return models[0]
+    if models:
+        names = ", ".join(str(model.relative_to(folder)) for model in models)
+        raise StrataError(f"{folder} holds several GGUF files. Name one: {names}.")
     if not (folder / "config.json").exists():
         raise StrataError(f"{folder} holds neither a GGUF file nor a Hugging Face checkpoint (config.json).")
     state = [
@@ -40,20 +62,19 @@ def _in_folder(folder: Path) -> Path:
     return cached(f"models/{folder.name}-{key}-Q8_0.gguf", lambda to: _convert(folder, to))
 
 
+def _models(folder: Path, *patterns: str) -> list[Path]:
+    """One file of each model: of a split one, the first part that is there."""
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
+    models: dict[Path, Path] = {}
+    for file in [file for file in files if not _COMPANION.search(file.name)] or files:
+        models.setdefault(part_paths(file)[0], file)
+    return list(models.values())
+
+
 def _download(repo: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from strata.pack.hub import fetch_checkpoint
 
-    from strata.pack.convert import read_config
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(snapshot_download(repo, allow_patterns=list(patterns)))
-        except Exception as error:  # the HTTP client's errors share no base class with the Hub's
-            reason = next(iter(str(error).splitlines()), type(error).__name__)
-            raise StrataError(f"pack.path={repo} is no local path, and downloading it failed: {reason}") from error
-
-    read_config(fetch("config.json"))  # refuse another architecture before fetching its weights
-    return fetch("*.json", "*.jinja", "*.safetensors")
+    return fetch_checkpoint(repo)
 
 
 def _convert(folder: Path, target: Path) -> None:

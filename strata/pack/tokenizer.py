@@ -14,15 +14,30 @@ CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # values of tokenizer.ggml.token_type
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 _DIGITS = {"type": "Digits", "individual_digits": True}
 
+
+def _qwen(letters: str) -> list[dict[str, Any]]:
+    """Cuts text into contractions, words of `letters`, single digits, punctuation, line ends and spaces."""
+    pattern = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _BYTE_LEVEL | {"use_regex": False}]
+
+
 # By tokenizer.ggml.pre.
 PRE_TOKENIZERS: dict[str, list[dict[str, Any]]] = {
     "gpt-2": [_BYTE_LEVEL],
+    "qwen2": _qwen(r"\p{L}"),
+    "qwen35": _qwen(r"\p{L}\p{M}"),  # combining marks stay in their word
     # As Granite's own tokenizer. llama.cpp splits digits off first, which shows only after a run of spaces.
     "refact": [_BYTE_LEVEL],
     "starcoder": [_DIGITS, _BYTE_LEVEL],
 }
 
-_END_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>"}
+# The last three end a completion of code.
+_END_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"}
+_TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -63,7 +78,9 @@ class Tokenizer:
         template = self._metadata.get("tokenizer.chat_template")
         if not isinstance(template, str):
             raise StrataError(f"{self._path} has no chat template. Give requests as `text` or `ids` in workload.path.")
-        special = {f"{name}_token": self._tokens[id] for name in ("bos", "eos") if (id := self._id(name)) is not None}
+        special = {
+            key: self._tokens[id] for key, name in _TEMPLATE_TOKENS.items() if (id := self._id(name)) is not None
+        }
         ids, bos = self.encode(render_chat(template, messages, special)), self._id("bos")
         return [bos, *ids] if self._get("add_bos_token") and bos is not None and ids[:1] != [bos] else ids
 

@@ -12,6 +12,7 @@ from strata.backends.memory import address_of
 from strata.backends.native import load_library
 from strata.errors import StrataError
 from strata.pack.experts import ExpertLayout
+from strata.pack.split import part_paths
 from strata.tiers.spares import Spares
 
 _log = logging.getLogger(__name__)
@@ -19,8 +20,11 @@ _log = logging.getLogger(__name__)
 
 class FileTier:
     def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, asynchronous: bool = True) -> None:
-        self._layout, self._library = layout, load_library(simd)
-        self._descriptors = np.array([_open_direct(path) for path in layout.paths], np.int32)
+        self._library = load_library(simd)
+        # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
+        others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
+        self._paths = [*layout.paths, *others]
+        self._descriptors = np.array([_open_direct(path) for path in self._paths], np.int32)
         self._stamps = self._stamp()
         self.handle: int = self._library.file_open(
             address_of(layout.extents),
@@ -49,16 +53,20 @@ class FileTier:
     def check(self, status: int) -> None:
         if status:
             reason = "the file has become shorter" if status == errno.ENODATA else os.strerror(status)
-            raise StrataError(f"Cannot read an expert from {self._layout.paths[0]}: {reason}.")
+            raise StrataError(f"Cannot read an expert from {self._changed() or self._paths[0]}: {reason}.")
 
     def check_unchanged(self) -> None:
-        if self._stamp() != self._stamps:
-            raise StrataError(f"{self._layout.paths[0]} changed while it was in use. Run again.")
+        if path := self._changed():
+            raise StrataError(f"{path} changed while it was in use. Run again.")
 
     def close(self) -> None:
         self._library.file_close(self.handle)
         for descriptor in self._descriptors:
             os.close(descriptor)
+
+    def _changed(self) -> Path | None:
+        files = zip(self._paths, self._stamps, self._stamp(), strict=True)
+        return next((path for path, then, now in files if then != now), None)
 
     def _stamp(self) -> list[tuple[int, int]]:
         return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._descriptors.tolist())]
