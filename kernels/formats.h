@@ -1,25 +1,45 @@
-// The weight formats, for both C and CUDA.
-//
-// To add a block format, give it a line in BLOCK_FORMATS and a decode_<NAME> here, an
-// unpack_<NAME> in cpu/unpack.h, and a line in strata/pack/formats.py.
+// The weight formats, for both C and CUDA. docs/quantisation.md says how to add one.
 #pragma once
-#include "scalars.h"
+#include "formats/grids.h"
+#include "formats/k_quants.h"
+#include "formats/small_blocks.h"
 
 // X(name, GGUF type id)
 #define FLOAT_FORMATS(X) X(F32, 0) X(F16, 1) X(BF16, 30)
-#define BLOCK_FORMATS(X) X(Q8_0, 8)
 
-// Eight neighbouring weights: weight i is scale * (signed byte i of codes).
-// Runs 2n and 2n + 1 of a row have the same scale.
+// X(name, GGUF type id, the fields of Layout)
+#define BLOCK_FORMATS(X)            \
+    X(Q8_0, 8, 32, 34, 8, 128)      \
+    X(Q4_0, 2, 32, 18, 4, 8)        \
+    X(Q4_1, 3, 32, 20, 4, 0)        \
+    X(Q5_0, 6, 32, 22, 5, 16)       \
+    X(Q5_1, 7, 32, 24, 5, 0)        \
+    X(Q2_0, 42, 64, 18, 2, 1)       \
+    X(IQ4_NL, 20, 32, 18, 8, 128)   \
+    X(MXFP4, 39, 32, 17, 5, 16)     \
+    X(Q2_K, 10, 256, 84, 2, 0)      \
+    X(Q3_K, 11, 256, 110, 3, 4)     \
+    X(Q4_K, 12, 256, 144, 4, 0)     \
+    X(Q5_K, 13, 256, 176, 5, 0)     \
+    X(Q6_K, 14, 256, 210, 6, 32)    \
+    X(IQ4_XS, 23, 256, 136, 8, 128) \
+    X(IQ3_S, 21, 256, 110, 5, 16)   \
+    X(IQ3_XXS, 18, 256, 98, 7, 64)  \
+    X(IQ2_S, 22, 256, 82, 7, 64)    \
+    X(IQ2_XS, 17, 256, 74, 7, 64)   \
+    X(IQ2_XXS, 16, 256, 66, 7, 64)  \
+    X(IQ1_S, 19, 256, 50, 5, 16)    \
+    X(IQ1_M, 29, 256, 56, 5, 16)
+
+// Always a compile-time constant.
 typedef struct {
-    uint32_t codes[2];
-    float scale;
-} Run;
+    unsigned block, block_bytes;
+    int bits;  // of a decoded code
+    int zero;  // the code for 0, a power of two; 0 in the formats that store offsets instead
+} Layout;
 
-// 32 weights in 34 bytes: an fp16 scale, then 32 int8.
-INLINE Run decode_Q8_0(const uint8_t *row, int run) {
-    const uint8_t *block = row + run / 4 * 34;
-    const uint8_t *codes = block + 2 + run % 4 * 8;
-    Run weights = {{load_u32(codes), load_u32(codes + 4)}, half_to_float(load_u16(block))};
-    return weights;
-}
+typedef Run Decode(const uint8_t *block, unsigned run);
+
+// Weights 8 * run to 8 * run + 7 of a row.
+#define DECODE_RUN(decode, layout, row, run) \
+    decode((row) + (run) / ((layout).block / 8) * (layout).block_bytes, (run) % ((layout).block / 8))

@@ -4,16 +4,34 @@
 
 #ifdef __CUDACC__
 
+typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
+typedef unsigned long uint64_t;
 typedef int int32_t;
 typedef long int64_t;
 #define INLINE static __device__ __forceinline__
+#define TABLE static __device__ const
 
-// Blocks are only 2-byte aligned.
+// A misaligned load faults, and most blocks are only 2-byte aligned.
+INLINE uint8_t load_u8(const uint8_t *p) { return __ldg(p); }
 INLINE uint16_t load_u16(const uint8_t *p) { return __ldg((const uint16_t *)p); }
 INLINE uint32_t load_u32(const uint8_t *p) { return load_u16(p) | (uint32_t)load_u16(p + 2) << 16; }
+INLINE uint32_t load_aligned_u32(const uint8_t *p) { return __ldg((const uint32_t *)p); }
+
+INLINE uint64_t load_u64(const uint8_t *p, int alignment) {
+    if (alignment == 8) return __ldg((const unsigned long long *)p);
+    uint32_t words[2];
+    for (int i = 0; i < 2; i++, p += 4)
+        words[i] = alignment == 4   ? load_aligned_u32(p)
+                   : alignment == 2 ? load_u32(p)
+                                    : load_u8(p) | load_u8(p + 1) << 8 | load_u8(p + 2) << 16 | (uint32_t)load_u8(p + 3) << 24;
+    return words[0] | (uint64_t)words[1] << 32;
+}
+
+INLINE uint32_t parity(uint32_t bits) { return __popc(bits) & 1; }
+INLINE float float_of_bits(uint32_t bits) { return __uint_as_float(bits); }
 
 INLINE float half_to_float(uint16_t half) {
     float value;
@@ -32,6 +50,9 @@ INLINE uint16_t float_to_half(float value) {
 #include <stdint.h>
 #include <string.h>
 #define INLINE static inline __attribute__((always_inline))
+#define TABLE static const
+
+INLINE uint8_t load_u8(const uint8_t *p) { return *p; }
 
 INLINE uint16_t load_u16(const uint8_t *p) {
     uint16_t value;
@@ -42,6 +63,22 @@ INLINE uint16_t load_u16(const uint8_t *p) {
 INLINE uint32_t load_u32(const uint8_t *p) {
     uint32_t value;
     memcpy(&value, p, sizeof value);
+    return value;
+}
+
+INLINE uint32_t load_aligned_u32(const uint8_t *p) { return load_u32(p); }
+
+INLINE uint64_t load_u64(const uint8_t *p, int alignment) {
+    uint64_t value;
+    memcpy(&value, p, sizeof value);
+    return value;
+}
+
+INLINE uint32_t parity(uint32_t bits) { return __builtin_parity(bits); }
+
+INLINE float float_of_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
     return value;
 }
 

@@ -21,7 +21,7 @@ def test_each_job_runs_once_in_its_own_batch(tmp_path, threads):
 @pytest.mark.skipif("avx2" not in native.supported_simd(), reason="needs an x86 compiler")
 @pytest.mark.parametrize("simd", native.SIMD_FEATURES)
 def test_every_instruction_set_compiles_without_warnings(simd):
-    command = ["cc", "-Wall", *native.FLAGS, *native.simd_flags(simd), "-fsyntax-only", *CPU_KERNELS.glob("*.c")]
+    command = ["cc", "-Wall", *native.compiler_flags(simd), "-fsyntax-only", *CPU_KERNELS.glob("*.c")]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 

@@ -5,10 +5,9 @@
 enum { L1_BUDGET = 24 << 10, PREFETCH_AHEAD = 2048, CACHE_LINE = 64 };
 
 typedef f32x8 Widen(const uint8_t *row, int column);
-typedef WeightGroup Unpack(const uint8_t *row, int group);
 
 bool is_block_format(int64_t format) {
-#define X(name, id) format == id ||
+#define X(name, id, ...) format == id ||
     return BLOCK_FORMATS(X) false;
 #undef X
 }
@@ -53,29 +52,49 @@ INLINE void prefetch(const uint8_t *reading, int bytes) {
     for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(reading + PREFETCH_AHEAD + line);
 }
 
-INLINE void accumulate(WeightGroup w, int group, const Input *x, f32x8 *sums, int tokens) {
+INLINE void accumulate(WeightGroup w, Layout layout, int group, const Input *x, f32x8 *sums, int tokens) {
     for (int t = 0; t < tokens; t++) {
         const InputGroup *in = &x[t].groups[group];
-        sums[t] = fmadd(__builtin_convertvector(dot_lanes(&w, in), f32x8), w.scales * in->scales, sums[t]);
+        f32x8 dots = __builtin_convertvector(dot_lanes(&w, in, layout.bits, layout.zero), f32x8);
+        if (layout.zero) {
+            sums[t] = fmadd(dots, w.scales * in->scales, sums[t]);
+        } else {
+            f32x8 from_offsets = w.offsets * (-1.0f / 128) * __builtin_convertvector(in->bias, f32x8);
+            sums[t] = fmadd(fmadd(dots, w.scales, from_offsets), in->scales, sums[t]);
+        }
     }
 }
 
-// A group is unpacked once for all tokens.
-INLINE void multiply_blocks(Unpack *unpack, Decode *decode, const Matrix *m, const uint8_t *row, int rows,
+// A group is unpacked once for all tokens. A stride is a group or a block, whichever is longer.
+INLINE void multiply_blocks(Unpack *unpack, Layout layout, const Matrix *m, const uint8_t *row, int rows,
                             const Input *x, float *const *y, int tokens) {
-    int groups = m->cols / GROUP, rest = m->cols % GROUP;
-    int group_bytes = m->row_bytes * GROUP / m->cols;
+    int stride = max(GROUP, layout.block), stride_bytes = stride / layout.block * layout.block_bytes;
+    int groups = m->cols / GROUP, rest = layout.block < GROUP ? m->cols % GROUP : 0;
     for (int r = 0; r < rows; r++, row += m->row_bytes) {
         f32x8 sums[MAX_TILE];
         for (int t = 0; t < tokens; t++) sums[t] = splat(0);
-        for (int g = 0; g < groups; g++) {
-            prefetch(row + g * group_bytes, 3 * CACHE_LINE);
-            accumulate(unpack(row, g), g, x, sums, tokens);
+        const uint8_t *block = row;
+        for (int g = 0; g < groups; g += stride / GROUP, block += stride_bytes) {
+            prefetch(block, stride_bytes);
+            accumulate(unpack(block, 0, GROUP), layout, g, x, sums, tokens);
+            if (stride > GROUP) accumulate(unpack(block, 1, GROUP), layout, g + 1, x, sums, tokens);
         }
-        if (rest) accumulate(unpack_runs(decode, row, groups, rest), groups, x, sums, tokens);
+        if (rest) accumulate(unpack(block, 0, rest), layout, groups, x, sums, tokens);
         for (int t = 0; t < tokens; t++) y[t][r] = sum8(sums[t]);
     }
 }
+
+// A function per format, because one for all would take the compiler far longer.
+#define X(name, id, ...)                                                                                \
+    static __attribute__((noinline)) void multiply_##name(const Matrix *m, const uint8_t *row, int rows, \
+                                                          const Input *x, float *const *y, int tokens) { \
+        if (tokens == 1)                                                                                \
+            multiply_blocks(unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, 1);               \
+        else                                                                                            \
+            multiply_blocks(unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, tokens);          \
+    }
+BLOCK_FORMATS(X)
+#undef X
 
 INLINE void multiply_floats(Widen *widen, const Matrix *m, const uint8_t *row, int rows, const Input *x,
                             float *const *y, int tokens) {
@@ -106,32 +125,29 @@ void multiply(const Matrix *m, int first_row, int rows, const Input *x, float *c
         break;
         FLOAT_FORMATS(X)
 #undef X
-#define X(name, id)                                                                    \
-    case id:                                                                           \
-        if (tokens == 1)                                                               \
-            multiply_blocks(unpack_##name, decode_##name, m, row, rows, x, y, 1);      \
-        else                                                                           \
-            multiply_blocks(unpack_##name, decode_##name, m, row, rows, x, y, tokens); \
-        break;
+#define X(name, id, ...) case id: multiply_##name(m, row, rows, x, y, tokens); break;
         BLOCK_FORMATS(X)
 #undef X
     }
 }
 
-INLINE f32x8 widen_run(Run run) {
-    f32x8 weights;
-    for (int i = 0; i < 8; i++) weights[i] = run.scale * (int8_t)(run.codes[i / 4] >> i % 4 * 8);
-    return weights;
+INLINE void dequantize_blocks(Decode *decode, Layout layout, const uint8_t *row, int cols, float *y) {
+    for (unsigned index = 0; index < cols / 8; index++) {
+        Run run = DECODE_RUN(decode, layout, row, index);
+        u32x8 codes;
+        for (int i = 0; i < 8; i++) codes[i] = (uint8_t)(run.codes >> 8 * i);
+        store8(y + 8 * index, run.scale * __builtin_convertvector((i32x8)codes - layout.zero, f32x8) + run.offset);
+    }
 }
 
 void dequantize_row(const Matrix *m, int index, float *y) {
     const uint8_t *row = m->data + index * m->row_bytes;
-    for (int column = 0; column < m->cols; column += 8) switch (m->format) {
-#define X(name, id) case id: store8(y + column, widen_##name(row, column)); break;
-            FLOAT_FORMATS(X)
+    switch (m->format) {
+#define X(name, id) case id: for (int c = 0; c < m->cols; c += 8) store8(y + c, widen_##name(row, c)); break;
+        FLOAT_FORMATS(X)
 #undef X
-#define X(name, id) case id: store8(y + column, widen_run(decode_##name(row, column / 8))); break;
-            BLOCK_FORMATS(X)
+#define X(name, id, ...) case id: dequantize_blocks(decode_##name, (Layout){__VA_ARGS__}, row, m->cols, y); break;
+        BLOCK_FORMATS(X)
 #undef X
-        }
+    }
 }

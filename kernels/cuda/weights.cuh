@@ -46,17 +46,23 @@ struct BF16 {
 };
 
 // Each code goes into the mantissa of 2^23: the conversion instruction has an eighth of the rate.
-INLINE Weights widen_run(Run run) {
+INLINE Weights widen_run(Run run, int zero) {
     Weights w;
-    w.scale = run.scale;
-    for (int i = 0; i < 8; i++)
-        w.values[i] = __uint_as_float(__byte_perm(run.codes[i / 4] ^ 0x80808080, 0x4b000000, 0x7650 + i % 4)) - (0x1p23f + 128);
+    w.scale = zero ? run.scale : 1;
+    for (int i = 0; i < 8; i++) {
+        uint32_t four = (uint32_t)(run.codes >> i / 4 * 32);
+        float value = __uint_as_float(__byte_perm(four, 0x4b000000, 0x7650 + i % 4)) - (0x1p23f + zero);
+        w.values[i] = zero ? value : fmaf(run.scale, value, run.offset);
+    }
     return w;
 }
 
-#define X(name, id)                                                                                      \
-    struct name {                                                                                        \
-        INLINE Weights load(const uint8_t *row, int run) { return widen_run(decode_##name(row, run)); } \
+#define X(name, id, ...)                                                                          \
+    struct name {                                                                                 \
+        INLINE Weights load(const uint8_t *row, int run) {                                        \
+            constexpr Layout layout = {__VA_ARGS__};                                              \
+            return widen_run(DECODE_RUN(decode_##name, layout, row, (unsigned)run), layout.zero); \
+        }                                                                                         \
     };
 BLOCK_FORMATS(X)
 #undef X

@@ -10,6 +10,7 @@ import subprocess
 from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
 
+from strata.backends import codebooks
 from strata.errors import StrataError
 from strata.paths import cached, shipped
 
@@ -40,15 +41,16 @@ def supported_simd() -> list[str]:
     return [name for name, needed in SIMD_FEATURES.items() if features.issuperset(needed)]
 
 
-def simd_flags(simd: str) -> list[str]:
-    return [f"-m{feature.replace('_', '')}" for feature in SIMD_FEATURES[simd]]
+def compiler_flags(simd: str) -> list[str]:
+    features = [f"-m{feature.replace('_', '')}" for feature in SIMD_FEATURES[simd]]
+    return [*FLAGS, *features, f"-I{codebooks.header().parent}"]
 
 
 @functools.cache
 def load_library(simd: str) -> ctypes.CDLL:
     kernels = shipped("kernels")
-    sources = sorted([*kernels.glob("*.h"), *kernels.glob("cpu/*.[ch]")])
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *simd_flags(simd), "-shared", "-fPIC"]
+    sources = sorted(kernels.rglob("*.[ch]"))
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *compiler_flags(simd), "-shared", "-fPIC"]
 
     key = hashlib.sha256(repr((command, _run([*command, "--version"]), platform.machine())).encode())
     for source in sources:

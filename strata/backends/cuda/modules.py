@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from strata.backends import codebooks
 from strata.paths import shipped
 
 OPTIONS = ("--std=c++17",)
@@ -22,6 +23,8 @@ class Module(NamedTuple):
 
 
 def _with_includes(path: Path, seen: set[Path]) -> str:
+    if path.name == codebooks.HEADER:
+        path = codebooks.header()
     if path.resolve() in seen:
         return ""
     seen.add(path.resolve())

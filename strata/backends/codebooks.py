@@ -1,0 +1,47 @@
+"""Writes the gguf package's code books as a header for the kernels. kernels/formats/grids.h explains their form."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from strata.paths import cached
+
+HEADER = "codebooks.h"
+
+# Each format's code for 0, as in kernels/formats.h.
+_LEVEL_ZEROS = {"IQ4_NL": 128, "MXFP4": 16}
+_GRID_ZEROS = {"IQ3_S": 16, "IQ3_XXS": 64, "IQ2_S": 64, "IQ2_XS": 64, "IQ2_XXS": 64, "IQ1_S": 16}
+
+
+def header() -> Path:
+    """The books are part of the file format, so only a change to this module makes the cached header stale."""
+    key = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:24]
+    return cached(f"kernels/codebooks-{key}/{HEADER}", lambda to: to.write_text("".join(_definitions())))
+
+
+def _definitions() -> Iterator[str]:
+    from gguf import quants  # slow to import
+
+    for name, zero in _LEVEL_ZEROS.items():
+        yield _levels(name, getattr(quants, name).kvalues, zero)
+    for name, zero in _GRID_ZEROS.items():
+        book = getattr(quants, name)
+        book.init_grid()
+        values = np.resize(book.grid_map, 8)
+        if name == "IQ1_S":
+            yield _levels(name, [(values + book.delta) * 8, (values - book.delta) * 8], zero)
+        else:
+            yield _levels(name, [values, -values], zero)
+        nibbles = np.searchsorted(book.grid_map, book.grid.reshape(book.grid_shape))
+        weight = np.arange(nibbles.shape[1])
+        entries = (nibbles << (weight % 4 * 8 + weight // 4 * 4)).sum(axis=1)
+        yield f"TABLE uint32_t {name}_GRID[] = {{{','.join(map(hex, entries))}}};\n"
+
+
+def _levels(name: str, levels: ArrayLike, zero: int) -> str:
+    """Sixteen codes as two 64-bit constants, which stay in registers."""
+    low, high = (np.ravel(levels) + zero).astype(np.uint8).view("<u8")
+    return f"#define {name}_LEVELS {low:#x}ul, {high:#x}ul\n"

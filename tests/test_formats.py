@@ -1,0 +1,174 @@
+"""Every block format's kernels against the gguf package's dequantiser, on random bytes."""
+
+from contextlib import ExitStack
+from functools import cache
+from itertools import count
+
+import gguf
+import numpy as np
+import pytest
+
+from strata.backends.cuda.launches import Tiling
+from strata.engine.devices import open_device
+from strata.pack.experts import ExpertLayout, Part
+from strata.pack.formats import FORMATS, by_name
+from strata.pack.tensor import Tensor
+from tests.models import EVERY_KERNEL, row_errors, tiers_for
+from tests.test_cuda_sources import compile_source, nvrtc  # noqa: F401
+
+TYPES = [format.name for format in FORMATS.values() if format.block > 1]
+TRIPLES = [TYPES[first :: len(TYPES) // 3] for first in range(len(TYPES) // 3)]  # gate, up and down
+WIDTHS = [*range(1, 9), 37]
+EXPERTS, USED = 16, 2
+on_every_kernel = pytest.mark.parametrize("settings", EVERY_KERNEL)
+
+
+def dequantize(type, blocks):
+    if type == "Q2_0":  # as documented: an fp16 d, then weight j is d * (bits 2j and 2j + 1 - 1)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        return blocks[:, :2].copy().view(np.float16) * (bits[:, ::2] + 2 * bits[:, 1::2] - 1)
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])
+
+
+@cache
+def random_blocks(type, smallest, largest):
+    """(bytes, weights) of random blocks whose greatest magnitude is in that range.
+
+    Half of them are mostly 0x00 or mostly 0xff, so that whole lanes have extreme codes.
+    """
+    format = by_name(type)
+    random = np.random.default_rng(format.id)
+    blocks = random.integers(0, 256, (4, 2**19 // format.block, format.block_bytes), np.uint8)
+    blocks[:2] = np.where(random.random(blocks[:2].shape) < 0.8, np.uint8([0, 255])[:, None, None], blocks[:2])
+    blocks = blocks.reshape(-1, format.block_bytes)
+    with np.errstate(all="ignore"):
+        weights = dequantize(type, blocks)
+    peaks = np.abs(weights).max(axis=1)
+    kept = (smallest <= peaks) & (peaks <= largest)
+    return blocks[kept], weights[kept]
+
+
+def exact_inputs(tokens, cols):
+    """Each 16 values are a power of two times integers that reach 127, so int8 holds them exactly."""
+    random = np.random.default_rng(cols)
+    lanes = random.integers(-127, 128, (tokens, cols // 16, 16))
+    lanes[:, :, 0] = 127
+    lanes = random.permuted(lanes, axis=2) * random.choice([-1, 1], (tokens, cols // 16, 1))
+    lanes[1], lanes[2] = 127, -127
+    return (lanes * 2.0 ** random.integers(-10, -7, (tokens, cols // 16, 1))).reshape(tokens, cols).astype(np.float32)
+
+
+class Bench:
+    """Writes tensors to one file and runs ops on them."""
+
+    def __init__(self, path, settings, resources):
+        self.path, self.settings, self.resources = path, settings, resources
+        self.seeds = count()
+
+    def store(self, type, shape, packed):
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % 16 + 8))  # the least alignment that GGUF allows
+            tensor = Tensor("t", shape, by_name(type), self.path, file.tell())
+            file.write(packed.tobytes())
+        return tensor
+
+    def floats(self, values):
+        return self.store("F32", values.shape, values)
+
+    def random(self, type, shape, peaks=(1 / 32, 1)):
+        """A tensor, and its weights in float64."""
+        blocks, weights = random_blocks(type, *peaks)
+        chosen = np.random.default_rng(next(self.seeds)).integers(0, len(blocks), np.prod(shape) // weights.shape[1])
+        return self.store(type, shape, blocks[chosen]), weights[chosen].reshape(shape).astype(np.float64)
+
+    def open(self, stacks=None):
+        """With the gate, up and down tensors of one layer of experts, all in the fastest tier."""
+        stacks = stacks or [self.floats(np.zeros((EXPERTS, 32, 32), np.float32))] * 3
+        parts = [Part(stack.rows(0, stack.shape[1]), stack.nbytes // EXPERTS) for stack in stacks]
+        layout = ExpertLayout([parts], EXPERTS, USED)
+        _, _, self.backend = open_device(layout, self.settings, tiers_for(layout, "100%", "0"), self.resources)
+
+    def run(self, forward, tensors, widths):
+        """forward(ops, *matrices) on tokens 0 to width - 1, for each width."""
+        matrices = [self.backend.matrix(tensor) for tensor in tensors]
+        return [self.backend.record(lambda ops: forward(ops, *matrices), n)(range(n), 0).values.copy() for n in widths]
+
+
+@pytest.fixture
+def bench(tmp_path, settings):
+    with ExitStack() as resources:
+        yield Bench(tmp_path / "tensors", settings, resources)
+
+
+def assert_same_at_every_width(outputs):
+    for output in outputs:
+        np.testing.assert_array_equal(output, outputs[-1][: len(output)])
+
+
+def test_the_table_of_formats_agrees_with_the_gguf_package():
+    for format in FORMATS.values():
+        if format.name != "Q2_0":
+            known = gguf.GGMLQuantizationType[format.name]
+            assert (format.id, format.block, format.block_bytes) == (known, *gguf.GGML_QUANT_SIZES[known])
+
+
+def test_tensor_dequantises_q2_0(tmp_path):
+    block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b11100100, *[0b01010101] * 14, 0b00110101]), np.uint8)
+    tensor = Tensor("t", (1, 64), by_name("Q2_0"), tmp_path, 0)
+    expected = [[-0.5, 0, 0.5, 1, *[0] * 58, 1, -0.5]]
+    assert tensor.floats(block).tolist() == dequantize("Q2_0", block[None]).tolist() == expected
+
+
+@on_every_kernel
+@pytest.mark.parametrize("type", TYPES)
+def test_embed_decodes_exactly(bench, settings, type):
+    table, weights = bench.random(type, (37, 8192), peaks=(0, np.finfo(np.float32).max))
+    bench.open()
+    [output] = bench.run(lambda ops, table: ops.embed(table, 1), [table], [37])
+    flushed = 2.0**-122 if settings.device == "cuda" else 0  # MXFP4's two least scales are subnormal
+    np.testing.assert_allclose(output, weights, rtol=0, atol=flushed)
+
+
+@on_every_kernel
+@pytest.mark.parametrize("type", TYPES)
+def test_matmul_is_right_to_rounding_and_the_same_at_every_width(bench, type):
+    shapes = [(3, 32), (5, 64), (37, 160), (67, 320), (7, 352), (1, 256), (9, 640), (131, 2560)]
+    bench.open()
+    for rows, cols in (shape for shape in shapes if shape[1] % by_name(type).block == 0):
+        x, (matrix, weights) = exact_inputs(37, cols), bench.random(type, (rows, cols))
+        outputs = bench.run(lambda ops, x, w: ops.matmul(ops.embed(x, 1), w)[0], [bench.floats(x), matrix], WIDTHS)
+        assert (np.abs(outputs[-1] - x @ weights.T) <= 1e-6 * np.abs(x) @ np.abs(weights.T)).all()
+        assert_same_at_every_width(outputs)
+
+
+@on_every_kernel
+@pytest.mark.parametrize("types", TRIPLES, ids="-".join)
+def test_experts_of_mixed_types(bench, settings, types):
+    width, inner = 512, 256
+    shapes = [(EXPERTS, inner, width), (EXPERTS, inner, width), (EXPERTS, width, inner)]
+    stacks, (gate, up, down) = zip(*map(bench.random, types, shapes), strict=True)
+    x, logits = exact_inputs(37, width), np.random.default_rng(0).standard_normal((37, EXPERTS), np.float32)
+    inputs = [bench.floats(x), bench.floats(logits)]
+    bench.open(stacks)
+    outputs = bench.run(
+        lambda ops, x, logits: ops.experts(ops.embed(x, 1), ops.route(ops.embed(logits, 1), 0)), inputs, WIDTHS
+    )
+
+    shares = np.exp(logits) * (logits >= np.sort(logits)[:, [-USED]])
+    gates, ups = x @ gate.mT, x @ up.mT  # [experts, tokens, inner]
+    each = gates / (1 + np.exp(-gates)) * ups @ down.mT
+    expected = np.einsum("te,etw->tw", shares / shares.sum(axis=1, keepdims=True), each)
+    # The CPU rounds the input of `down` to int8.
+    assert row_errors(outputs[-1], expected).max() < (1e-5 if settings.device == "cuda" else 2e-2)
+    assert_same_at_every_width(outputs)
+
+
+@pytest.mark.parametrize("types", TRIPLES, ids="-".join)
+def test_every_format_compiles_for_cuda(nvrtc, types):  # noqa: F811
+    macros = dict(zip(["GATE_WEIGHTS", "UP_WEIGHTS", "DOWN_WEIGHTS"], types, strict=True))
+    status, log = compile_source(nvrtc, Tiling.of(2).module("experts.cu", **macros).source())
+    assert status == 0, log
+
+
+def test_no_format_is_left_out_of_the_triples():
+    assert sorted(type for triple in TRIPLES for type in triple) == sorted(TYPES)
