@@ -97,25 +97,23 @@ class Tokenizer:
     def _encoder(self) -> Any:
         import tokenizers
 
-        flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+        vocabulary = {token: id for id, token in enumerate(self._tokens)}
+        merges = [merge.partition(" ")[::2] for merge in self._list("merges", str)]
         document = {
             "version": "1.0",
-            "added_tokens": [
-                {"id": id, "content": self._tokens[id], "special": kind == CONTROL, **flags}
-                for id, kind in enumerate(self._types)
-                if kind in (CONTROL, USER_DEFINED)
-            ],
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[self._pre]},
-            "model": {
-                "type": "BPE",
-                "vocab": {token: id for id, token in enumerate(self._tokens)},
-                "merges": self._list("merges", str),
-            },
+            "model": {"type": "BPE", "vocab": {}, "merges": []},
         }
+        encoder = tokenizers.Tokenizer.from_str(json.dumps(document))
         try:
-            return tokenizers.Tokenizer.from_str(json.dumps(document))
+            encoder.model = tokenizers.models.BPE(vocabulary, merges)  # twice as fast as through the document
         except Exception as error:  # the library raises nothing narrower
             raise StrataError(f"{self._path}: the tokenizer is damaged: {error}") from error
+        whole = [
+            token for token, kind in zip(self._tokens, self._types, strict=True) if kind in (CONTROL, USER_DEFINED)
+        ]
+        encoder.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in whole])
+        return encoder
 
     def _get(self, key: str) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}")
