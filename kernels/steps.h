@@ -10,7 +10,7 @@ typedef struct {
     int64_t format, rows, cols, row_bytes;  // cols is a multiple of 16
 } Matrix;
 
-// y[t] = scale * table[ids[t]]
+// y[t] = scale * table[ids[t]], or table[t] without ids
 typedef struct {
     Matrix table;
     const int32_t *ids;
@@ -19,11 +19,11 @@ typedef struct {
     double scale;
 } Embed;
 
-// y = weight * x / sqrt(mean(x^2) + eps), row by row
+// y = weight * x / sqrt(mean(x^2) + eps), row by row. Row r has the weights of row r % weight_rows.
 typedef struct {
     const float *x, *weight;
     float *y;
-    int64_t tokens, width;
+    int64_t rows, width, weight_rows;
     double eps;
 } Norm;
 
@@ -35,8 +35,38 @@ typedef struct {
     double scale;
 } Add;
 
+// y = factor * sigmoid(x), times x again for silu. `factor` may be null.
+typedef struct {
+    const float *x, *factor;
+    float *y;
+    int64_t values, silu;
+} Activate;
+
+// y[t, s] = base[t, s] + gain * sigmoid(logits[t, s]) * update[t] for each stream s.
+// A null `base` counts as 0, and null `logits` as a sigmoid of 1.
+typedef struct {
+    const float *base, *update, *logits;
+    float *y;  // [T, streams, width]
+    int64_t tokens, streams, width;
+    double gain;
+} Spread;
+
+// y[t] = the sum over streams s of sigmoid(logits[t, s]) * x[t, s], value by value
+typedef struct {
+    const float *x, *logits;  // [T, streams, width]
+    float *y;
+    int64_t tokens, streams, width;
+} Merge;
+
+// y[r] = sign(g) * sqrt(max(|g|, 1e-6)) with g = dot(a[r], b[r]) / sqrt(width)
+typedef struct {
+    const float *a, *b;
+    float *y;
+    int64_t rows, width;
+} Affinity;
+
 // y[i] = x times the transpose of weights[i]. The matrices share a format; unused ones have no rows.
-enum { MATMUL_FANOUT = 3 };
+enum { MATMUL_FANOUT = 4 };
 typedef struct {
     Matrix weights[MATMUL_FANOUT];
     float *y[MATMUL_FANOUT];
@@ -44,17 +74,83 @@ typedef struct {
     int64_t tokens;
 } Matmul;
 
+// The widest pass whose tokens may yet be rejected. A wider one is always kept whole.
+enum { MAX_WINDOW = 8 };
+
+// y = silu of a causal depthwise convolution, whose last tap is on the token itself.
+// `history` is a ring by position, long enough that a rejected window overwrites nothing still needed.
+typedef struct {
+    const float *x, *weights;  // [T, channels], [taps, channels]
+    const int32_t *position;
+    float *history;  // [ring, channels]
+    float *y;
+    int64_t tokens, channels, taps, dilation, ring;
+} Convolve;
+
+// The gated delta rule. Value head h uses q and k of head h % key_heads.
+//
+// A window leaves `state` alone and notes its updates in `pending`. The next pass applies as many of
+// them as its position says were kept. Position 0 starts from zero.
+enum { MAX_STATE_SIZE = 128 };
+typedef struct {
+    const float *qkv;           // [T, 2 * key_heads + value_heads, size]
+    const float *beta, *alpha;  // [T, value_heads], before their activations
+    const float *rates, *bias;  // [value_heads]: a token's decay is exp(rate * softplus(alpha + bias))
+    const int32_t *position;
+    float *state;      // [value_heads, size, size], in the backend's own order
+    float *pending;    // [value_heads, MAX_WINDOW, 3, size]: k, the change along k, the decay
+    int32_t *settled;  // [value_heads]: the position that `state` has reached
+    float *y;          // [T, value_heads, size]
+    int64_t tokens, key_heads, value_heads, size;
+} DeltaNet;
+
+// Turns the first `pairs` pairs of a head: neighbours, or else dimensions i and i + pairs.
+typedef struct {
+    const float *frequencies;
+    int64_t pairs, neighbours;
+} Rope;
+
+// For each token, the blocks of positions that it attends to, in ascending order: up to `budget`
+// complete ones, then the one that is still open. Null `blocks` means all positions, and so does a
+// token with no more complete blocks than that, whose row is left unwritten.
+typedef struct {
+    int32_t *blocks;             // [T, budget + 1]
+    int64_t block_size, budget;  // block_size divides KV_TILE
+} Selection;
+
+// Scores each complete block by the sum over heads of relu(q . its key), and selects the best, the
+// earliest on ties. A block's key is the mean of its tokens' k, normed, and rotated to its start.
+typedef struct {
+    const float *q, *k, *key_norm;  // [T, heads, size], [T, size], [size]
+    Rope rope;
+    const int32_t *position;
+    float *recent;      // [ring, size]: k by position
+    float *block_keys;  // [max_blocks, size]
+    float *rotated_q;   // as q
+    float *scores;      // [T, max_blocks]
+    Selection selection;
+    int64_t tokens, heads, size, ring, max_blocks;
+    double eps;
+} Select;
+
 // Rotates q and k, writes k and v to the cache from *position on, and attends causally.
 enum { MAX_HEAD_SIZE = 256, KV_TILE = 32 };
 typedef struct {
     const float *q, *k, *v;    // [T, heads, head_size], and [T, kv_heads, head_size] twice
-    const float *frequencies;  // [head_size / 2], for pairs of neighbours
+    Rope rope;
+    Selection selection;
     const int32_t *position;
     uint16_t *keys, *values;  // kv_heads * capacity * head_size fp16 each, in the backend's own order
     float *rotated_q, *y;     // [T, heads, head_size]
     int64_t tokens, heads, kv_heads, head_size, capacity;  // capacity is a multiple of KV_TILE
     double scale;
 } Attention;
+
+// How many positions a token at `position` attends to.
+INLINE int attended_positions(const Selection *selection, int position) {
+    int length = position + 1, size = selection->block_size;
+    return selection->blocks && length / size > selection->budget ? selection->budget * size + length % size : length;
+}
 
 // The `used` best experts of each token, best first and lowest id on ties, and their softmax.
 enum { MAX_EXPERTS = 1024, MAX_USED = 32 };
@@ -80,9 +176,9 @@ typedef struct {
     int64_t tokens, experts, used, layer;
 } Experts;
 
-// y[t] = the sum over ranks, in rank order, of weights[t, rank] * outputs[t, rank]
+// y[t] = shared[t], if not null, plus the sum over ranks, in rank order, of weights[t, rank] * outputs[t, rank]
 typedef struct {
-    const float *outputs, *weights;
+    const float *outputs, *weights, *shared;
     float *y;
     int64_t tokens, used, width;
 } Combine;

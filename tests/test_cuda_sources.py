@@ -6,14 +6,17 @@ from importlib import metadata
 import pytest
 
 from strata.backends.cuda.experts import HANDOFF
-from strata.backends.cuda.launches import Tiling, attention_module
-from strata.backends.cuda.modules import OPTIONS, Module
+from strata.backends.cuda.launches import CONVOLVE, INDEXER, ROWS, Tiling, attention_module, deltanet_module
+from strata.backends.cuda.modules import OPTIONS
 from strata.paths import shipped
 
 TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
 TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 10)})
 MODULES = [
-    Module("rows.cu"),
+    ROWS,
+    CONVOLVE,
+    INDEXER,
+    *map(deltanet_module, (16, 128)),
     HANDOFF,
     *map(attention_module, (8, 64, 256)),
     *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
@@ -63,6 +66,8 @@ def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
     matrix = len(steps.Matrix._fields)
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
+    words[steps.Select] += 4
+    words[steps.Attention] += 4
     words[steps.Experts] += 3 * matrix - 1
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}
     checks = "".join(f'static_assert(sizeof({name}) == {size}, "{name}");\n' for name, size in sizes.items())

@@ -84,18 +84,6 @@ def test_on_cpu_nothing_changes_a_bit(mixed_file, settings, prompt, width, chunk
         np.testing.assert_array_equal(forced_logits(engine, IDS, prompt, width), expected)
 
 
-@pytest.mark.parametrize("settings", EVERY_KERNEL)
-def test_uncommitted_tokens_leave_no_trace(mixed_file, settings):
-    with open_engine(mixed_file, settings) as engine:
-        expected = forced_logits(engine, IDS, PROMPT)
-        engine.position = PROMPT
-        for kept in (0, 1, 3, 8):
-            done = engine.position
-            logits = engine.window(IDS[done : done + kept] + random_ids(8 - kept, seed=kept))
-            np.testing.assert_array_equal(logits[:kept], expected[done - PROMPT + 1 :][:kept])
-            engine.commit(kept)
-
-
 def test_generation_follows_transformers_and_stops(tmp_path):
     path = tiny_model(tmp_path / "model.gguf", "F32")
     with torch.no_grad():

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from benchmarks.random_model import write_gguf
-from strata.backends.ops import AttentionShape
+from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, Rope
 from strata.engine.devices import open_device
 from strata.models import model_of
 from strata.pack.pack import Pack
+from strata.pack.rows import RowTable
 from tests.models import EVERY_KERNEL, REFERENCE, TINY, row_errors, tiers_for, tiny_model
 
 pytestmark = pytest.mark.parametrize("settings", EVERY_KERNEL)
@@ -33,7 +34,7 @@ def twins(tmp_path, mixed_file, settings):
     """Opens both backends. Yields a function that runs `forward(ops, weights)` on each, for (ours, reference's)."""
 
     @contextmanager
-    def open_twins(arrays, types=None, model=mixed_file, budgets=("100%", "0"), attention=None, settings=settings):
+    def open_twins(arrays, types=None, model=mixed_file, budgets=("100%", "0"), states=None, settings=settings):
         types = types or {}
         path = write_gguf(
             tmp_path / "t.gguf", {"general.architecture": "t"}, arrays.items(), lambda n: types.get(n, "F32")
@@ -44,11 +45,12 @@ def twins(tmp_path, mixed_file, settings):
             for each in (settings, REFERENCE):
                 _, _, backend = open_device(layout, each, tiers_for(layout, *budgets), resources)
                 weights = {
-                    name: backend.matrix(tensor) if len(tensor.shape) == 2 else backend.vector(tensor.floats())
+                    name: backend.vector(tensor.floats())
+                    if len(tensor.shape) == 1 or name == "taps"
+                    else backend.matrix(tensor)
                     for name, tensor in Pack(path).tensors.items()
                 }
-                if attention:
-                    weights["cache"] = backend.kv_cache(attention, each.max_context)
+                weights |= {name: backend.state(shape, each.max_context) for name, shape in (states or {}).items()}
                 sides.append((backend, weights))
 
             def run(forward, tokens, position=0):
@@ -122,21 +124,141 @@ def test_matmul_does_not_hide_a_non_finite_input(twins, poison):
     assert not np.isfinite(ours.values).any()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 2, 64), (6, 2, 40), (2, 2, 8), (4, 1, 256)])
-def test_attention(twins, heads, kv_heads, size):
+def inputs(ops, w, *names):
+    return [ops.embed(w[name], 1) for name in names]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda ops, w: ops.norm(*inputs(ops, w, "a"), w["per_slice"], 1e-6, 272),
+        lambda ops, w: ops.norm(*inputs(ops, w, "a"), w["per_value"], 1e-6, 272),
+        lambda ops, w: ops.activate(*inputs(ops, w, "a"), "silu"),
+        lambda ops, w: ops.activate(ops.embed(w["a"], 50), "sigmoid", *inputs(ops, w, "b")),
+        lambda ops, w: ops.repeat(*inputs(ops, w, "narrow"), 3),
+        lambda ops, w: ops.spread(*inputs(ops, w, "narrow"), *ops.matmul(*inputs(ops, w, "b"), w["three"])),
+        lambda ops, w: ops.spread(
+            *inputs(ops, w, "narrow"), *ops.matmul(*inputs(ops, w, "b"), w["three"]), 2, *inputs(ops, w, "a")
+        ),
+        lambda ops, w: ops.merge(*inputs(ops, w, "a", "b"), 3),
+        lambda ops, w: ops.affinity(*inputs(ops, w, "a", "b"), 3),
+    ],
+    ids=["head norm", "stream norm", "silu", "gate", "repeat", "spread", "spread onto", "merge", "affinity"],
+)
+def test_ops_on_streams_and_heads(twins, forward):
     arrays = {
-        "q": normal(600, heads * size),
-        "k": normal(600, kv_heads * size, seed=1),
-        "v": normal(600, kv_heads * size, seed=2),
+        "a": normal(37, 816),
+        "b": normal(37, 816, seed=1),
+        "narrow": normal(37, 272),
+        "three": normal(3, 816) / 30,
+    }
+    with twins(arrays | {"per_slice": normal(272), "per_value": normal(816)}) as run:
+        for tokens in (1, 37):
+            assert_close(run(forward, range(tokens)), ROUNDING)
+
+
+def test_lookup_reads_rows_from_the_file(twins, tmp_path):
+    def row_ids(tokens, position):
+        return (np.array(tokens)[:, None] * [1, 7, 31] + position) % 50
+
+    with twins({"table": normal(50, 160)}, {"table": "Q8_0"}) as run:
+        table = RowTable(Pack(tmp_path / "t.gguf").tensors["table"])
+        for tokens in ([49], range(37)):
+            ours, _ = run(lambda ops, w: ops.lookup(table, 3, row_ids), tokens, 5)
+            np.testing.assert_array_equal(ours.values, table.tensor.floats()[row_ids(tokens, 5)].reshape(-1, 480))
+
+
+# (position, tokens): windows kept whole, in part and not at all; chunks across tile edges and past the 512
+# positions that a GPU block covers at once; then a new sequence over the stale state.
+PASSES = [
+    (0, 1),
+    (1, 30),
+    (31, 1),
+    (32, 8),
+    (35, 8),
+    (35, 3),
+    (38, 472),
+    (510, 8),
+    (518, 2),
+    (519, 9),
+    (528, 1),
+    (0, 3),
+]
+
+
+def assert_close_in_every_pass(run, forward, limit):
+    for number, (position, count) in enumerate(PASSES):  # a pass that is redone has other tokens
+        assert_close(run(forward, range(position + number, position + number + count), position), limit)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "rope"),
+    [
+        (4, 2, 64, Rope(1e4, 64, True)),
+        (6, 2, 40, Rope(1e4, 40)),
+        (2, 2, 8, Rope(1e4, 4, True)),
+        (4, 1, 256, Rope(1e7, 64)),
+    ],
+)
+def test_attention(twins, heads, kv_heads, size, rope):
+    arrays = {
+        name: normal(600, n * size, seed=ord(name)) for name, n in [("q", heads), ("k", kv_heads), ("v", kv_heads)]
+    }
+    with twins(arrays, states={"cache": AttentionShape(heads, kv_heads, size, size**-0.5, rope)}) as run:
+        assert_close_in_every_pass(run, lambda ops, w: ops.attention(*inputs(ops, w, *"qkv"), w["cache"]), FP16)
+
+
+@pytest.mark.parametrize(
+    ("index_heads", "size", "block_size", "budget"), [(4, 128, 4, 3), (1, 16, 4, 100), (2, 32, 1, 300)]
+)
+def test_sparse_attention(twins, index_heads, size, block_size, budget):
+    """With one head, half of the scores are 0 and tie."""
+    widths = {"q": 128, "k": 64, "v": 64, "index_q": index_heads * size, "index_k": size}
+    arrays = {name: normal(600, width, seed=seed) for seed, (name, width) in enumerate(widths.items())}
+    states = {
+        "cache": AttentionShape(2, 1, 64, 0.125, Rope(1e4, 16)),
+        "index": IndexerShape(index_heads, size, block_size, budget, Rope(1e4, 16), 1e-6),
     }
 
     def attend(ops, w):
-        return ops.attention(*(ops.embed(w[name], 1) for name in "qkv"), w["cache"])
+        selection = ops.select(*inputs(ops, w, "index_q", "index_k"), w["key_norm"], w["index"])
+        return ops.attention(*inputs(ops, w, *"qkv"), w["cache"], selection)
 
-    with twins(arrays, attention=AttentionShape(heads, kv_heads, size, size**-0.5, 1e4)) as run:
-        # Across tile edges, past the 512 positions that a GPU block covers at once, and then back over stale cells.
-        for position, count in [(0, 1), (1, 30), (31, 1), (32, 1), (33, 477), (510, 8), (518, 1), (5, 3)]:
-            assert_close(run(attend, range(position + 7, position + 7 + count), position), FP16)
+    with twins(arrays | {"key_norm": normal(size)}, states=states) as run:
+        assert_close_in_every_pass(run, attend, FP16)
+
+
+@pytest.mark.parametrize(("channels", "dilation"), [(48, 1), (1104, 3)])
+def test_convolve(twins, channels, dilation):
+    arrays = {"x": normal(600, channels), "taps": normal(4, channels)}
+    with twins(arrays, states={"history": ConvolutionShape(channels, 4, dilation)}) as run:
+        assert_close_in_every_pass(
+            run, lambda ops, w: ops.convolve(*inputs(ops, w, "x"), w["taps"], w["history"]), ROUNDING
+        )
+
+
+@pytest.mark.parametrize("shape", [DeltaNetShape(2, 6, 16), DeltaNetShape(1, 2, 128)], ids=str)
+def test_deltanet(twins, shape):
+    heads = shape.value_heads
+    arrays = {"qkv": normal(600, shape.channels), "x": normal(600, 16), "rates": -np.abs(normal(heads)) / 20}
+    arrays |= {"beta": normal(heads, 16) / 2, "alpha": normal(heads, 16, seed=1) * 2, "bias": normal(heads, seed=1)}
+
+    def forward(ops, w):
+        beta, alpha = ops.matmul(*inputs(ops, w, "x"), w["beta"], w["alpha"])
+        return ops.deltanet(*inputs(ops, w, "qkv"), beta, alpha, w["rates"], w["bias"], w["state"])
+
+    with twins(arrays, states={"state": shape}) as run:
+        assert_close_in_every_pass(run, forward, 1e-4)
+
+
+def test_experts_add_a_shared_one(twins, settings):
+    def forward(ops, w):
+        x, logits = inputs(ops, w, "x", "logits")
+        return ops.experts(x, ops.route(logits, 0), lambda: ops.activate(x, "silu"))
+
+    with twins({"x": normal(9, TINY.width), "logits": normal(9, TINY.experts)}, budgets=("30%", "40%")) as run:
+        for width in (1, 9):
+            assert_close(run(forward, range(width)), INT8)
 
 
 def routed_experts(layer):

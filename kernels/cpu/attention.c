@@ -6,30 +6,24 @@
 #include <math.h>
 
 #include "host.h"
-#include "simd.h"
+#include "vectors.h"
 
 enum { VECTORS = KV_TILE / 8, PAIR = 2 };
-
-static void rotate(const float *x, const float *cosines, const float *sines, float *y, int size) {
-    for (int i = 0; i < size / 2; i++) {
-        y[2 * i] = x[2 * i] * cosines[i] - x[2 * i + 1] * sines[i];
-        y[2 * i + 1] = x[2 * i] * sines[i] + x[2 * i + 1] * cosines[i];
-    }
-}
 
 static void rotate_and_store(const void *args, int begin, int end) {
     const Attention *s = args;
     int size = s->head_size;
     for (int64_t t = begin; t < end; t++) {
         int position = *s->position + t;
-        float cosines[MAX_HEAD_SIZE / 2], sines[MAX_HEAD_SIZE / 2], key[MAX_HEAD_SIZE];
-        for (int i = 0; i < size / 2; i++) sincosf(position * s->frequencies[i], &sines[i], &cosines[i]);
+        float key[MAX_HEAD_SIZE];
+        Rotation rotation;
+        set_rotation(&rotation, &s->rope, position);
         for (int64_t head = t * s->heads; head < (t + 1) * s->heads; head++)
-            rotate(s->q + head * size, cosines, sines, s->rotated_q + head * size, size);
+            rotate(&rotation, s->q + head * size, s->rotated_q + head * size, size);
         for (int head = 0; head < s->kv_heads; head++) {
             int64_t source = (t * s->kv_heads + head) * size, cell = head * s->capacity + position;
             uint16_t *keys = s->keys + (cell - cell % KV_TILE) * size + cell % KV_TILE;
-            rotate(s->k + source, cosines, sines, key, size);
+            rotate(&rotation, s->k + source, key, size);
             for (int i = 0; i < size; i++) keys[i * KV_TILE] = float_to_half(key[i]);
             for (int i = 0; i < size; i++) s->values[cell * size + i] = float_to_half(s->v[source + i]);
         }
@@ -74,9 +68,33 @@ INLINE void mix(const Softmax *softmax, const uint16_t *values, int visible, flo
         for (int v = 0; v < vectors; v++) store8(y + h * size + 8 * v, sums[h][v]);
 }
 
+// One tile of selected positions, laid out as a tile of the cache is.
+typedef struct {
+    uint16_t keys[MAX_HEAD_SIZE * KV_TILE], values[KV_TILE * MAX_HEAD_SIZE];
+} Tile;
+
+INLINE void gather(const Attention *s, int64_t cache, const int32_t *blocks, int visible, int block_size, Tile *tile) {
+    int size = s->head_size;
+    for (int at = 0; at < visible; at += block_size) {
+        int64_t position = *blocks++ * block_size;
+        const uint16_t *keys = s->keys + cache + (position - position % KV_TILE) * size + position % KV_TILE;
+        for (int i = 0; i < size; i++) memcpy(tile->keys + i * KV_TILE + at, keys + i * KV_TILE, 2 * block_size);
+        memcpy(tile->values + at * size, s->values + cache + position * size, 2 * block_size * size);
+    }
+}
+
+static void gather_tile(const Attention *s, int64_t cache, int64_t token, int first, int visible, Tile *tile) {
+    int block_size = s->selection.block_size;
+    const int32_t *blocks = s->selection.blocks + token * (s->selection.budget + 1) + first / block_size;
+    if (block_size == 4)  // the usual size: a constant makes each copy one move
+        gather(s, cache, blocks, visible, 4, tile);
+    else
+        gather(s, cache, blocks, visible, block_size, tile);
+}
+
 // One or two query heads of one KV head; two share the conversion from fp16.
 INLINE void attend_heads(const Attention *s, int64_t token, int first_head, int heads) {
-    int size = s->head_size, length = *s->position + token + 1;
+    int size = s->head_size, position = *s->position + token, length = attended_positions(&s->selection, position);
     int64_t cache = first_head / (s->heads / s->kv_heads) * s->capacity * size;
     const float *q = s->rotated_q + (token * s->heads + first_head) * size;
     float *y = s->y + (token * s->heads + first_head) * size;
@@ -86,6 +104,11 @@ INLINE void attend_heads(const Attention *s, int64_t token, int first_head, int 
     for (int64_t first = 0; first < length; first += KV_TILE) {
         const uint16_t *keys = s->keys + cache + first * size, *values = s->values + cache + first * size;
         int visible = min(KV_TILE, length - first), i;
+        Tile selected;
+        if (length <= position) {
+            gather_tile(s, cache, token, first, visible, &selected);
+            keys = selected.keys, values = selected.values;
+        }
         f32x8 scores[PAIR][VECTORS] = {0};
         for (i = 0; i < size; i++) {
             __builtin_prefetch(values + i * KV_TILE);

@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "inputs.h"
+#include "vectors.h"
 #include "wait.h"
 
 typedef struct {
@@ -55,10 +56,7 @@ static void gate_and_up(const void *args, int job, int end) {
         multiply(&gate, band.row, band.rows, x, gates, count);
         multiply(&up, band.row, band.rows, x, hidden, count);
         for (int t = 0; t < count; t++) {
-            for (int i = 0; i < band.rows; i += 8) {
-                f32x8 g = load8(gates[t] + i);
-                store8(hidden[t] + i, g / (1.0f + exp8(-g)) * load8(hidden[t] + i));
-            }
+            for (int i = 0; i < band.rows; i += 8) store8(hidden[t] + i, silu8(load8(gates[t] + i)) * load8(hidden[t] + i));
             if (is_block_format(work->step->parts[DOWN].format))
                 quantize_token(&work->hidden, entries[t], band.row, band.row + band.rows);
         }

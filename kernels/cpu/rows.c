@@ -3,6 +3,7 @@
 
 #include "host.h"
 #include "multiply.h"
+#include "vectors.h"
 
 enum { TOKENS_PER_JOB = 8, VALUES_PER_JOB = 1 << 15 };
 
@@ -10,25 +11,57 @@ static void embed(const void *args, int begin, int end) {
     const Embed *s = args;
     for (int64_t t = begin; t < end; t++) {
         float *y = s->y + t * s->table.cols;
-        dequantize_row(&s->table, s->ids[t], y);
+        dequantize_row(&s->table, s->ids ? s->ids[t] : t, y);
         for (int i = 0; i < s->table.cols; i++) y[i] *= (float)s->scale;
     }
 }
 
 static void norm(const void *args, int begin, int end) {
     const Norm *s = args;
-    for (int64_t t = begin; t < end; t++) {
-        const float *x = s->x + t * s->width;
-        f32x8 squares = splat(0);
-        for (int i = 0; i < s->width; i += 8) squares = fmadd(load8(x + i), load8(x + i), squares);
-        float factor = 1 / sqrtf(sum8(squares) / s->width + (float)s->eps);
-        for (int i = 0; i < s->width; i += 8) store8(s->y + t * s->width + i, load8(x + i) * factor * load8(s->weight + i));
-    }
+    for (int64_t row = begin; row < end; row++)
+        rms_norm(s->x + row * s->width, s->weight + row % s->weight_rows * s->width, s->y + row * s->width, s->width, s->eps);
 }
 
 static void add(const void *args, int begin, int end) {
     const Add *s = args;
     for (int i = begin; i < end; i += 8) store8(s->y + i, fmadd(load8(s->update + i), splat(s->scale), load8(s->x + i)));
+}
+
+static void activate(const void *args, int begin, int end) {
+    const Activate *s = args;
+    for (int i = begin; i < end; i += 8) {
+        f32x8 y = s->silu ? silu8(load8(s->x + i)) : sigmoid8(load8(s->x + i));
+        store8(s->y + i, s->factor ? y * load8(s->factor + i) : y);
+    }
+}
+
+static void spread(const void *args, int begin, int end) {
+    const Spread *s = args;
+    for (int64_t row = begin * s->streams; row < end * s->streams; row++) {
+        f32x8 weight = (float)s->gain * (s->logits ? sigmoid8(splat(s->logits[row])) : splat(1));
+        const float *update = s->update + row / s->streams * s->width;
+        for (int64_t i = 0, at = row * s->width; i < s->width; i += 8, at += 8)
+            store8(s->y + at, fmadd(weight, load8(update + i), s->base ? load8(s->base + at) : splat(0)));
+    }
+}
+
+static void merge(const void *args, int begin, int end) {
+    const Merge *s = args;
+    for (int64_t t = begin; t < end; t++)
+        for (int i = 0; i < s->width; i += 8) {
+            f32x8 sum = splat(0);
+            for (int64_t row = t * s->streams; row < (t + 1) * s->streams; row++)
+                sum = fmadd(sigmoid8(load8(s->logits + row * s->width + i)), load8(s->x + row * s->width + i), sum);
+            store8(s->y + t * s->width + i, sum);
+        }
+}
+
+static void affinity(const void *args, int begin, int end) {
+    const Affinity *s = args;
+    for (int64_t row = begin; row < end; row++) {
+        float g = dot(s->a + row * s->width, s->b + row * s->width, s->width) / sqrtf(s->width);
+        s->y[row] = g ? copysignf(sqrtf(fabsf(g) < 1e-6f ? 1e-6f : fabsf(g)), g) : 0;
+    }
 }
 
 static void route(const void *args, int begin, int end) {
@@ -56,7 +89,7 @@ static void combine(const void *args, int begin, int end) {
     const Combine *s = args;
     for (int64_t t = begin; t < end; t++)
         for (int i = 0; i < s->width; i += 8) {
-            f32x8 sum = splat(0);
+            f32x8 sum = s->shared ? load8(s->shared + t * s->width + i) : splat(0);
             for (int64_t entry = t * s->used; entry < (t + 1) * s->used; entry++)
                 sum = fmadd(splat(s->weights[entry]), load8(s->outputs + entry * s->width + i), sum);
             store8(s->y + t * s->width + i, sum);
@@ -70,7 +103,11 @@ static void combine(const void *args, int begin, int end) {
     }
 
 STEP(embed, Embed, tokens, TOKENS_PER_JOB)
-STEP(norm, Norm, tokens, TOKENS_PER_JOB)
+STEP(norm, Norm, rows, ceil_div(VALUES_PER_JOB, step->width))
 STEP(add, Add, values, VALUES_PER_JOB)
+STEP(activate, Activate, values, VALUES_PER_JOB / 4)
+STEP(spread, Spread, tokens, TOKENS_PER_JOB)
+STEP(merge, Merge, tokens, 1)
+STEP(affinity, Affinity, rows, TOKENS_PER_JOB)
 STEP(route, Route, tokens, TOKENS_PER_JOB)
 STEP(combine, Combine, tokens, TOKENS_PER_JOB)

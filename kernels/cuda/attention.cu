@@ -1,26 +1,28 @@
 // Causal attention over an fp16 cache. Keys and values are [kv_heads, capacity, HEAD_SIZE].
 // HEAD_SIZE and WARPS, the warps in a block of `attend`, are set at compile time.
-#include "../steps.h"
+#include "rope.cuh"
 #include "warp.cuh"
 
 constexpr int PAIRS = HEAD_SIZE / 2, PAIRS_PER_LANE = (PAIRS + WARP - 1) / WARP;
 
-INLINE uint32_t pack_halves(float2 v) { return float_to_half(v.x) | (uint32_t)float_to_half(v.y) << 16; }
 INLINE float2 unpack_halves(uint32_t v) { return make_float2(half_to_float(v), half_to_float(v >> 16)); }
 
-// Grid: (heads, tokens), a thread per pair of neighbours. The first kv_heads blocks fill the cache too.
+// Grid: (heads, tokens), a thread per dimension. The first kv_heads blocks fill the cache too.
 KERNEL rotate_and_store(Attention s) {
-    int head = blockIdx.x, token = blockIdx.y, pair = threadIdx.x, position = *s.position + token;
-    float sine, cosine;
-    sincosf(position * s.frequencies[pair], &sine, &cosine);
-    auto rotate = [&](float2 v) { return make_float2(fmaf(v.x, cosine, -v.y * sine), fmaf(v.x, sine, v.y * cosine)); };
-
-    int64_t query = (token * s.heads + head) * PAIRS + pair;
-    ((float2 *)s.rotated_q)[query] = rotate(((const float2 *)s.q)[query]);
+    int head = blockIdx.x, token = blockIdx.y, i = threadIdx.x, position = *s.position + token;
+    Rotation rotate(s.rope, position, i);
+    int64_t query = (token * s.heads + head) * HEAD_SIZE;
+    s.rotated_q[query + i] = rotate(s.q + query);
     if (head >= s.kv_heads) return;
-    int64_t source = (token * s.kv_heads + head) * PAIRS + pair, cell = (head * s.capacity + position) * PAIRS + pair;
-    ((uint32_t *)s.keys)[cell] = pack_halves(rotate(((const float2 *)s.k)[source]));
-    ((uint32_t *)s.values)[cell] = pack_halves(((const float2 *)s.v)[source]);
+    int64_t source = (token * s.kv_heads + head) * HEAD_SIZE, cell = (head * s.capacity + position) * HEAD_SIZE;
+    s.keys[cell + i] = float_to_half(rotate(s.k + source));
+    s.values[cell + i] = float_to_half(s.v[source + i]);
+}
+
+// The position that is a token's n-th to attend to.
+INLINE int selected_position(const Selection &selection, int token, int n) {
+    int size = selection.block_size;
+    return selection.blocks[token * (selection.budget + 1) + n / size] * size + n % size;
 }
 
 INLINE float dot_key(const float *q, const uint4 *key) {
@@ -41,7 +43,7 @@ INLINE float dot_key(const float *q, const uint4 *key) {
 // a lane is a position for the scores, and a pair of dimensions for the values.
 KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s) {
     __shared__ float q[HEAD_SIZE], mixes[WARPS][HEAD_SIZE], largests[WARPS], totals[WARPS];
-    int length = *s.position + blockIdx.y + 1;
+    int position = *s.position + blockIdx.y, length = attended_positions(&s.selection, position);
     int64_t query = (blockIdx.y * s.heads + blockIdx.x) * HEAD_SIZE;
     int64_t cache = blockIdx.x / ((int)s.heads / (int)s.kv_heads) * s.capacity * HEAD_SIZE;
     for (int i = threadIdx.x; i < HEAD_SIZE; i += blockDim.x) q[i] = s.rotated_q[query + i] * (float)s.scale;
@@ -50,10 +52,10 @@ KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s) {
     float largest = -INFINITE, total = 0;
     float2 mix[PAIRS_PER_LANE] = {};
     for (int first = warp_id() * WARP; first < length; first += WARPS * WARP) {
-        const uint16_t *keys = s.keys + cache + (int64_t)first * HEAD_SIZE;
-        const uint32_t *values = (const uint32_t *)(s.values + cache) + (int64_t)first * PAIRS;
-        int visible = min(WARP, length - first);
-        float score = lane_id() < visible ? dot_key(q, (const uint4 *)(keys + lane_id() * HEAD_SIZE)) : -INFINITE;
+        // A lane past the end repeats the last position with a weight of 0, which keeps the loops free of branches.
+        int n = min(first + lane_id(), length - 1);
+        int64_t cell = cache + (int64_t)(length <= position ? selected_position(s.selection, blockIdx.y, n) : n) * HEAD_SIZE;
+        float score = first + lane_id() < length ? dot_key(q, (const uint4 *)(s.keys + cell)) : -INFINITE;
         float top = max(largest, warp_max(score)), fade = expf(largest - top), weight = expf(score - top);
         largest = top;
         total = fmaf(total, fade, weight);
@@ -63,8 +65,8 @@ KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s) {
             mix[j].x *= fade, mix[j].y *= fade;
 #pragma unroll
             for (int p = 0; p < WARP; p++) {
-                // Past the end the weight is 0; a clamped load keeps the loop free of branches.
-                float2 value = unpack_halves(__ldg(values + min(p, visible - 1) * PAIRS + pair));
+                const uint32_t *values = (const uint32_t *)(s.values + __shfl_sync(ALL_LANES, cell, p));
+                float2 value = unpack_halves(__ldg(values + pair));
                 float w = __shfl_sync(ALL_LANES, weight, p);
                 mix[j] = make_float2(fmaf(w, value.x, mix[j].x), fmaf(w, value.y, mix[j].y));
             }

@@ -21,7 +21,7 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, int64
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], input, count);
         float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], input, count);
-        store(split.hidden, s.parts[GATE].rows, entries, count, gate / (1 + expf(-gate)) * up);
+        store(split.hidden, s.parts[GATE].rows, entries, count, silu(gate) * up);
     });
 }
 

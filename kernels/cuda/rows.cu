@@ -2,10 +2,10 @@
 #include "../steps.h"
 #include "warp.cuh"
 
-// Grid: tokens.
+// Grid: rows.
 KERNEL norm_rows(Norm s) {
-    __shared__ float partial[WARP];
-    const float4 *x = (const float4 *)(s.x + blockIdx.x * s.width), *weight = (const float4 *)s.weight;
+    const float4 *x = (const float4 *)(s.x + blockIdx.x * s.width);
+    const float4 *weight = (const float4 *)(s.weight + blockIdx.x % (int)s.weight_rows * s.width);
     float4 *y = (float4 *)(s.y + blockIdx.x * s.width);
     int quads = s.width / 4;
 
@@ -14,12 +14,7 @@ KERNEL norm_rows(Norm s) {
         float4 v = x[i];
         squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
     }
-    squares = warp_sum(squares);
-    if (lane_id() == 0) partial[warp_id()] = squares;
-    __syncthreads();
-    squares = warp_sum(lane_id() < blockDim.x / WARP ? partial[lane_id()] : 0);
-
-    float factor = rsqrtf(squares / (int)s.width + (float)s.eps);
+    float factor = rsqrtf(block_sum(squares) / (int)s.width + (float)s.eps);
     for (int i = threadIdx.x; i < quads; i += blockDim.x) {
         float4 v = x[i], w = weight[i];
         y[i] = make_float4(v.x * factor * w.x, v.y * factor * w.y, v.z * factor * w.z, v.w * factor * w.w);
@@ -30,6 +25,43 @@ KERNEL norm_rows(Norm s) {
 KERNEL add(Add s) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < s.values) s.y[i] = fmaf(s.update[i], (float)s.scale, s.x[i]);
+}
+
+// A thread per value.
+KERNEL activate(Activate s) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < s.values) s.y[i] = (s.silu ? silu(s.x[i]) : sigmoid(s.x[i])) * (s.factor ? s.factor[i] : 1);
+}
+
+// Grid: (slices of the row, tokens, streams).
+KERNEL spread(Spread s) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= s.width) return;
+    int64_t row = blockIdx.y * s.streams + blockIdx.z, at = row * s.width + i;
+    float weight = (float)s.gain * (s.logits ? sigmoid(s.logits[row]) : 1);
+    s.y[at] = fmaf(weight, s.update[blockIdx.y * s.width + i], s.base ? s.base[at] : 0);
+}
+
+// Grid: (slices of the row, tokens).
+KERNEL merge(Merge s) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= s.width) return;
+    float sum = 0;
+#pragma unroll 4
+    for (int stream = 0; stream < (int)s.streams; stream++) {
+        int64_t at = (blockIdx.y * s.streams + stream) * s.width + i;
+        sum = fmaf(sigmoid(s.logits[at]), s.x[at], sum);
+    }
+    s.y[blockIdx.y * s.width + i] = sum;
+}
+
+// Grid: rows.
+KERNEL affinity(Affinity s) {
+    const float *a = s.a + blockIdx.x * s.width, *b = s.b + blockIdx.x * s.width;
+    float dot = 0;
+    for (int i = threadIdx.x; i < s.width; i += blockDim.x) dot = fmaf(a[i], b[i], dot);
+    float g = block_sum(dot) * rsqrtf((int)s.width);
+    if (threadIdx.x == 0) s.y[blockIdx.x] = g ? copysignf(sqrtf(fabsf(g) < 1e-6f ? 1e-6f : fabsf(g)), g) : 0;
 }
 
 // Orders experts by logit, then by lower id. The order is total, so ids are distinct even among NaNs.
@@ -67,7 +99,7 @@ KERNEL route(Route s) {
 KERNEL combine(Combine s) {
     int i = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * s.used;
     if (i >= s.width) return;
-    float sum = 0;
+    float sum = s.shared ? s.shared[blockIdx.y * s.width + i] : 0;
 #pragma unroll 8
     for (int rank = 0; rank < (int)s.used; rank++)
         sum = fmaf(s.weights[first + rank], s.outputs[(first + rank) * s.width + i], sum);

@@ -1,45 +1,30 @@
 """The op protocol: what a model may ask of a backend, and what a backend needs from the tiers.
 
-Activations, weights and caches are handles that only their backend looks into. An activation is
-[tokens, width] float32. No op changes its inputs, except that `attention` writes its cache.
+Activations, weights and states are handles that only their backend looks into. An activation is
+[tokens, width] float32. No op changes its inputs, other than its state.
+
+A pass starts at position 0, or where the last one ended. After a window it may also start inside
+that window: the tokens from there on are rejected, and leave no trace in any state.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.shapes import MAX_WINDOW as MAX_WINDOW
+from strata.backends.shapes import StateShape
 from strata.pack.experts import ExpertLayout
+from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
 
 Activation: TypeAlias = Any
 Weight: TypeAlias = Any
-Cache: TypeAlias = Any
+State: TypeAlias = Any
 Routing: TypeAlias = Any
-
-MAX_WINDOW = 8  # tokens in a decode window; a wider pass is a prompt chunk
-
-# The geometry that the kernels take, as in kernels/steps.h.
-ROW_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, MAX_EXPERTS, MAX_USED = 16, 8, 256, 1024, 32
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    rope_base: float
-
-    def frequencies(self) -> NDArray[np.float32]:
-        """Radians per position for each pair of neighbours."""
-        return (self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)).astype(np.float32)
-
-    def cache_bytes(self, positions: int) -> int:
-        """Of one layer's keys and values, in fp16."""
-        return 2 * 2 * self.kv_heads * self.head_size * positions
+Selection: TypeAlias = Any
+RowIds: TypeAlias = Callable[[Sequence[int], int], NDArray[np.int64]]  # (tokens, position) to [tokens, count]
 
 
 class Ops(Protocol):
@@ -48,23 +33,57 @@ class Ops(Protocol):
     def embed(self, table: Weight, scale: float) -> Activation:
         """The pass's tokens as rows of `table`, times `scale`."""
 
-    def norm(self, x: Activation, weight: Weight, eps: float) -> Activation:
-        """RMS norm."""
+    def lookup(self, table: RowTable, count: int, row_ids: RowIds) -> Activation:
+        """For each token, `count` rows of a table that stays in the file, joined. They are read before the pass."""
+
+    def norm(self, x: Activation, weight: Weight, eps: float, size: int | None = None) -> Activation:
+        """RMS norm of each slice of `size` values, or of the whole row. A shorter `weight` repeats."""
 
     def add(self, x: Activation, update: Activation, scale: float) -> Activation:
         """x + scale * update."""
 
+    def activate(self, x: Activation, function: Literal["sigmoid", "silu"], factor: Activation = None) -> Activation:
+        """function(x) * factor."""
+
     def matmul(self, x: Activation, *weights: Weight) -> list[Activation]:
         """x times the transpose of each matrix."""
 
-    def attention(self, q: Activation, k: Activation, v: Activation, cache: Cache) -> Activation:
+    def repeat(self, x: Activation, streams: int) -> Activation:
+        """A row of several streams, each a copy of x."""
+
+    def spread(self, update: Activation, logits: Activation, gain: float = 1.0, base: Activation = None) -> Activation:
+        """A stream for each logit: base + gain * sigmoid(logit) * update."""
+
+    def merge(self, x: Activation, logits: Activation, streams: int) -> Activation:
+        """The sum of sigmoid(logits) * x over its streams."""
+
+    def affinity(self, a: Activation, b: Activation, streams: int) -> Activation:
+        """For each stream, the signed square root of dot(a, b) / sqrt(its width)."""
+
+    def convolve(self, x: Activation, weights: Weight, state: State) -> Activation:
+        """silu of a causal depthwise convolution. `weights` is [taps, channels]."""
+
+    def deltanet(
+        self, qkv: Activation, beta: Activation, alpha: Activation, rates: Weight, bias: Weight, state: State
+    ) -> Activation:
+        """The gated delta rule, with decay exp(rates * softplus(alpha + bias)) and step size sigmoid(beta)."""
+
+    def select(self, q: Activation, k: Activation, key_norm: Weight, state: State) -> Selection:
+        """Sparse attention's indexer: the blocks of positions that each token attends to."""
+
+    def attention(
+        self, q: Activation, k: Activation, v: Activation, cache: State, selection: Selection = None
+    ) -> Activation:
         """Applies RoPE, writes k and v to the cache at the pass's positions, and attends causally."""
 
     def route(self, logits: Activation, layer: int) -> Routing:
         """Each token's best experts, and the softmax over their logits."""
 
-    def experts(self, x: Activation, routing: Routing) -> Activation:
-        """The weighted sum of the routed experts' outputs, wherever those experts are."""
+    def experts(self, x: Activation, routing: Routing, shared: Callable[[], Activation] | None = None) -> Activation:
+        """The weighted sum of the routed experts' outputs, wherever those experts are, plus `shared()`.
+
+        A GPU runs the ops of `shared` while it waits for the CPU.
+        """
 
     def last(self, x: Activation) -> Activation:
         """The last token's row."""
@@ -81,14 +100,16 @@ Forward: TypeAlias = Callable[[Ops], Activation]
 Program: TypeAlias = Callable[[Sequence[int], int], Output]  # (tokens, position of the first)
 
 
-class Backend(Protocol):
+class Storage(Protocol):
     def matrix(self, tensor: Tensor) -> Weight:
         """Loads a dense matrix in its stored format."""
 
     def vector(self, values: NDArray[np.float32]) -> Weight: ...
 
-    def kv_cache(self, shape: AttentionShape, positions: int) -> Cache: ...
+    def state(self, shape: StateShape, positions: int) -> State: ...
 
+
+class Backend(Storage, Protocol):
     def record(self, forward: Forward, width: int) -> Program:
         """`forward` for passes of `width` tokens, at any position and with any placement."""
 

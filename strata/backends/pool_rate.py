@@ -20,7 +20,7 @@ def pool_bytes_per_s(threads: int, simd: str) -> float:
     with closing(Memory()) as memory, closing(Host(threads, simd)) as host:
         weights = Matrix(memory.allocate_ram(size), format.id, _ROWS, _COLS, format.bytes_of(_COLS))
         bytes_at(weights.data, size)[:] = 0x21
-        calls = host.calls([Matmul((weights, Matrix(), Matrix()), (address_of(y), 0, 0), address_of(x), 1)])
+        calls = host.calls([Matmul.of([(weights, address_of(y))], address_of(x), 1)])
 
         def pass_s() -> float:
             start = time.perf_counter()

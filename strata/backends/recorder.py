@@ -1,27 +1,31 @@
-"""Turns a model's calls into an op list: the part that the `cpu` and `cuda` backends share."""
+"""The op protocol for native backends: each call takes buffers for its outputs and appends steps."""
 
 import itertools
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends import steps
-from strata.backends.memory import Memory
-from strata.backends.ops import AttentionShape, ExpertStore, Forward
-from strata.backends.steps import KV_TILE, MATMUL_FANOUT, Matrix
+from strata.backends.ops import RowIds
+from strata.backends.steps import MATMUL_FANOUT, Matrix
 from strata.backends.workspace import Buffer, Workspace
 from strata.pack.experts import ExpertLayout
-from strata.pack.tensor import Tensor
+from strata.pack.rows import RowTable
 
 
-class KvCache(NamedTuple):
-    shape: AttentionShape
-    capacity: int
-    keys: int
-    values: int
-    frequencies: int
+class Vector(NamedTuple):
+    address: int
+    size: int
+
+
+class State(NamedTuple):
+    shape: Any  # the StateShape of the op that it belongs to
+    positions: int
+    buffers: dict[str, int]
+    rope: steps.Rope
 
 
 class Routing(NamedTuple):
@@ -30,68 +34,55 @@ class Routing(NamedTuple):
     weights: Buffer
 
 
-@dataclass(frozen=True)
-class OpList:
-    """The steps read all that varies from memory, so the list serves every pass of its width."""
-
-    steps: list[steps.Step]
-    inputs: int  # int32: the position, then the tokens
-    routed: int  # int32 of routed_shape
-    routed_shape: tuple[int, int, int]
-    output: int  # float32 of output_shape
-    output_shape: tuple[int, int]
+class Selection(NamedTuple):
+    step: steps.Selection
+    blocks: Buffer  # held, so that nothing overwrites it before attention has read it
 
 
-class RecordingBackend:
-    """Holds weights and caches in the memory where the steps run."""
+class Feed(NamedTuple):
+    """Bytes that the host makes from the tokens and the position, and writes before each pass."""
 
-    def __init__(self, memory: Memory, store: ExpertStore) -> None:
-        self._memory, self._store = memory, store
-        self._workspace = Workspace(memory.allocate_vram)
-
-    def matrix(self, tensor: Tensor) -> Matrix:
-        return Matrix.of(tensor, self._memory.place(tensor))
-
-    def vector(self, values: NDArray[np.float32]) -> int:
-        address = self._memory.allocate_vram(values.nbytes)
-        self._memory.upload(address, values)
-        return address
-
-    def kv_cache(self, shape: AttentionShape, positions: int) -> KvCache:
-        capacity = -(-positions // KV_TILE) * KV_TILE
-        size = shape.cache_bytes(capacity)
-        keys = self._memory.allocate_vram(size, sparse=True)
-        return KvCache(shape, capacity, keys, keys + size // 2, self.vector(shape.frequencies()))
-
-    def _op_list(self, forward: Forward, width: int) -> OpList:
-        layout = self._store.layout
-        inputs, routed = self._workspace.take(1, 1 + width), self._workspace.take(layout.layers * width, layout.used)
-        recorder = _Recorder(self._workspace, layout, width, inputs.address, routed.address)
-        output: Buffer = forward(recorder)
-        return OpList(
-            recorder.steps,
-            inputs.address,
-            routed.address,
-            (layout.layers, width, layout.used),
-            output.address,
-            (output.rows, output.width),
-        )
+    address: int
+    nbytes: int
+    content: Callable[[Sequence[int], int], NDArray[np.uint8]]
 
 
-class _Recorder:
-    def __init__(self, workspace: Workspace, layout: ExpertLayout, tokens: int, inputs: int, routed: int) -> None:
+def _address(buffer: Buffer | None) -> int:
+    return buffer.address if buffer else 0
+
+
+class Recorder:
+    def __init__(self, activations: Workspace, feeds: Workspace, layout: ExpertLayout, tokens: int) -> None:
         self.steps: list[steps.Step] = []
-        self._take, self._layout, self._tokens = workspace.take, layout, tokens
-        self._position, self._ids, self._routed = inputs, inputs + 4, routed
+        self.feeds: list[Feed] = []
+        self._take, self._take_feed, self._layout, self._tokens = activations.take, feeds.take, layout, tokens
+        self._fed: list[Buffer] = []
+        self.routed = self._take(layout.layers * tokens, layout.used)
+        self._position = self._feed(4 * (1 + tokens), lambda ids, at: np.array([at, *ids], np.int32).view(np.uint8))
+        self._ids = self._position + 4
+
+    def _feed(self, nbytes: int, content: Callable[[Sequence[int], int], NDArray[np.uint8]]) -> int:
+        self._fed.append(self._take_feed(1, -(-nbytes // 4)))
+        self.feeds.append(Feed(self._fed[-1].address, nbytes, content))
+        return self._fed[-1].address
 
     def embed(self, table: Matrix, scale: float) -> Buffer:
         y = self._take(self._tokens, table.cols)
         self.steps.append(steps.Embed(table, self._ids, y.address, y.rows, float(scale)))
         return y
 
-    def norm(self, x: Buffer, weight: int, eps: float) -> Buffer:
-        y = self._take(x.rows, x.width)
-        self.steps.append(steps.Norm(x.address, weight, y.address, x.rows, x.width, float(eps)))
+    def lookup(self, table: RowTable, count: int, row_ids: RowIds) -> Buffer:
+        rows = table.tensor.rows(0, self._tokens * count)
+        packed = self._feed(rows.nbytes, lambda tokens, position: table.read(row_ids(tokens, position)))
+        y = self._take(self._tokens, count * rows.shape[1])
+        self.steps.append(steps.Embed(Matrix.of(rows, packed), 0, y.address, rows.shape[0], 1.0))
+        return y
+
+    def norm(self, x: Buffer, weight: Vector, eps: float, size: int | None = None) -> Buffer:
+        size = size or x.width
+        assert x.width % weight.size == weight.size % size == 0
+        y, rows = self._take(x.rows, x.width), x.rows * x.width // size
+        self.steps.append(steps.Norm(x.address, weight.address, y.address, rows, size, weight.size // size, float(eps)))
         return y
 
     def add(self, x: Buffer, update: Buffer, scale: float) -> Buffer:
@@ -100,56 +91,103 @@ class _Recorder:
         self.steps.append(steps.Add(x.address, update.address, y.address, x.rows * x.width, float(scale)))
         return y
 
+    def activate(self, x: Buffer, function: Literal["sigmoid", "silu"], factor: Buffer | None = None) -> Buffer:
+        assert not factor or factor.nbytes == x.nbytes
+        y = self._take(x.rows, x.width)
+        self.steps.append(steps.Activate(x.address, _address(factor), y.address, x.rows * x.width, function == "silu"))
+        return y
+
     def matmul(self, x: Buffer, *weights: Matrix) -> list[Buffer]:
         assert len(weights) <= MATMUL_FANOUT and all(matrix.cols == x.width for matrix in weights)
         outputs = [self._take(x.rows, matrix.rows) for matrix in weights]
-        for _, run in itertools.groupby(zip(weights, outputs, strict=True), key=lambda pair: pair[0].format):
-            used = [(matrix, y.address) for matrix, y in run]
-            matrices, addresses = zip(*used, *[(Matrix(), 0)] * (MATMUL_FANOUT - len(used)), strict=True)
-            self.steps.append(steps.Matmul(matrices, addresses, x.address, x.rows))
+        products = sorted(zip(weights, map(_address, outputs), strict=True), key=lambda product: product[0].format)
+        for _, same_format in itertools.groupby(products, key=lambda product: product[0].format):
+            self.steps.append(steps.Matmul.of(list(same_format), x.address, x.rows))
         return outputs
 
-    def attention(self, q: Buffer, k: Buffer, v: Buffer, cache: KvCache) -> Buffer:
+    def repeat(self, x: Buffer, streams: int) -> Buffer:
+        y = self._take(x.rows, streams * x.width)
+        self.steps.append(steps.Spread(0, x.address, 0, y.address, x.rows, streams, x.width, 1.0))
+        return y
+
+    def spread(self, update: Buffer, logits: Buffer, gain: float = 1.0, base: Buffer | None = None) -> Buffer:
+        y = self._take(update.rows, logits.width * update.width)
+        assert not base or base.nbytes == y.nbytes
+        addresses = _address(base), update.address, logits.address, y.address
+        self.steps.append(steps.Spread(*addresses, y.rows, logits.width, update.width, float(gain)))
+        return y
+
+    def merge(self, x: Buffer, logits: Buffer, streams: int) -> Buffer:
+        assert x.nbytes == logits.nbytes
+        y = self._take(x.rows, x.width // streams)
+        self.steps.append(steps.Merge(x.address, logits.address, y.address, y.rows, streams, y.width))
+        return y
+
+    def affinity(self, a: Buffer, b: Buffer, streams: int) -> Buffer:
+        assert a.nbytes == b.nbytes
+        y = self._take(a.rows, streams)
+        self.steps.append(steps.Affinity(a.address, b.address, y.address, a.rows * streams, a.width // streams))
+        return y
+
+    def convolve(self, x: Buffer, weights: Vector, state: State) -> Buffer:
+        shape, y = state.shape, self._take(x.rows, x.width)
+        assert x.width == shape.channels and weights.size == shape.taps * shape.channels
+        addresses = x.address, weights.address, self._position, state.buffers["history"], y.address
+        self.steps.append(steps.Convolve(*addresses, x.rows, x.width, shape.taps, shape.dilation, shape.ring))
+        return y
+
+    def deltanet(self, qkv: Buffer, beta: Buffer, alpha: Buffer, rates: Vector, bias: Vector, state: State) -> Buffer:
+        shape = state.shape
+        assert qkv.width == shape.channels and beta.width == alpha.width == rates.size == bias.size == shape.value_heads
+        y = self._take(qkv.rows, shape.value_heads * shape.size)
+        inputs = qkv.address, beta.address, alpha.address, rates.address, bias.address, self._position
+        kept = state.buffers["state"], state.buffers["pending"], state.buffers["settled"]
+        self.steps.append(
+            steps.DeltaNet(*inputs, *kept, y.address, y.rows, shape.key_heads, shape.value_heads, shape.size)
+        )
+        return y
+
+    def select(self, q: Buffer, k: Buffer, key_norm: Vector, state: State) -> Selection:
+        shape, max_blocks = state.shape, state.shape.max_blocks(state.positions)
+        assert q.width == shape.heads * shape.size and k.width == key_norm.size == shape.size
+        rotated_q, scores = self._take(q.rows, q.width), self._take(q.rows, max_blocks)
+        blocks = self._take(q.rows, shape.budget + 1)
+        selection = steps.Selection(blocks.address, shape.block_size, shape.budget)
+        inputs = q.address, k.address, key_norm.address, state.rope, self._position
+        written = state.buffers["recent"], state.buffers["block_keys"], rotated_q.address, scores.address, selection
+        self.steps.append(
+            steps.Select(*inputs, *written, q.rows, shape.heads, shape.size, shape.ring, max_blocks, float(shape.eps))
+        )
+        return Selection(selection, blocks)
+
+    def attention(self, q: Buffer, k: Buffer, v: Buffer, cache: State, selection: Selection | None = None) -> Buffer:
         shape = cache.shape
         assert q.width == shape.heads * shape.head_size and k.width == v.width == shape.kv_heads * shape.head_size
         rotated_q, y = self._take(q.rows, q.width), self._take(q.rows, q.width)
-        self.steps.append(
-            steps.Attention(
-                q=q.address,
-                k=k.address,
-                v=v.address,
-                frequencies=cache.frequencies,
-                position=self._position,
-                keys=cache.keys,
-                values=cache.values,
-                rotated_q=rotated_q.address,
-                y=y.address,
-                tokens=q.rows,
-                heads=shape.heads,
-                kv_heads=shape.kv_heads,
-                head_size=shape.head_size,
-                capacity=cache.capacity,
-                scale=float(shape.scale),
-            )
-        )
+        inputs = q.address, k.address, v.address, cache.rope, selection.step if selection else steps.Selection()
+        written = cache.buffers["keys"], cache.buffers["values"], rotated_q.address, y.address
+        sizes = q.rows, shape.heads, shape.kv_heads, shape.head_size, shape.capacity(cache.positions)
+        self.steps.append(steps.Attention(*inputs, self._position, *written, *sizes, float(shape.scale)))
         return y
 
     def route(self, logits: Buffer, layer: int) -> Routing:
         assert (logits.rows, logits.width) == (self._tokens, self._layout.experts)
         weights = self._take(logits.rows, self._layout.used)
-        ids = self._routed + layer * weights.nbytes
+        ids = self.routed.address + layer * weights.nbytes
         self.steps.append(steps.Route(logits.address, ids, weights.address, logits.rows, logits.width, weights.width))
         return Routing(layer, ids, weights)
 
-    def experts(self, x: Buffer, routing: Routing) -> Buffer:
+    def experts(self, x: Buffer, routing: Routing, shared: Callable[[], Buffer] | None = None) -> Buffer:
         experts, used = self._layout.experts, self._layout.used
         parts = tuple(map(Matrix.of, self._layout.matrices[routing.layer]))
         assert x.width == parts[0].cols
-        outputs, y = self._take(x.rows * used, x.width), self._take(x.rows, x.width)
-        self.steps += [
-            steps.Experts(parts, x.address, routing.ids, outputs.address, x.rows, experts, used, routing.layer),
-            steps.Combine(outputs.address, routing.weights.address, y.address, x.rows, used, x.width),
-        ]
+        outputs = self._take(x.rows * used, x.width)
+        self.steps.append(
+            steps.Experts(parts, x.address, routing.ids, outputs.address, x.rows, experts, used, routing.layer)
+        )
+        addend, y = shared() if shared else None, self._take(x.rows, x.width)
+        addresses = outputs.address, routing.weights.address, _address(addend), y.address
+        self.steps.append(steps.Combine(*addresses, x.rows, used, x.width))
         return y
 
     def last(self, x: Buffer) -> Buffer:

@@ -1,21 +1,24 @@
 """The `reference` backend: plain float32 torch. Slow, obvious, and the oracle for every kernel."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import silu
 
 from strata.backends.memory import bytes_at
-from strata.backends.ops import AttentionShape, ExpertStore, Forward, Output, Program
+from strata.backends.ops import ExpertStore, Forward, Output, Program, RowIds
+from strata.backends.shapes import MAX_WINDOW, Rope, StateShape
+from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
 
 
-class KvCache(NamedTuple):
-    shape: AttentionShape
-    keys: torch.Tensor  # [positions, kv_heads, head_size]
-    values: torch.Tensor
+class State(NamedTuple):
+    shape: Any  # the StateShape of the op that it belongs to
+    by_position: dict[int, torch.Tensor]
 
 
 class Routing(NamedTuple):
@@ -35,9 +38,8 @@ class ReferenceBackend:
     def vector(self, values: NDArray[np.float32]) -> torch.Tensor:
         return torch.tensor(values)
 
-    def kv_cache(self, shape: AttentionShape, positions: int) -> KvCache:
-        keys, values = torch.empty(2, positions, shape.kv_heads, shape.head_size)
-        return KvCache(shape, keys, values)
+    def state(self, shape: StateShape, positions: int) -> State:
+        return State(shape, {})
 
     def record(self, forward: Forward, width: int) -> Program:
         def run(tokens: Sequence[int], position: int) -> Output:
@@ -55,50 +57,125 @@ class ReferenceBackend:
 
 class _ReferenceOps:
     def __init__(self, store: ExpertStore, tokens: Sequence[int], position: int) -> None:
-        self._store, self._tokens = store, torch.tensor(tokens)
+        self._store, self._tokens, self._start = store, torch.tensor(tokens), position
         self._positions = torch.arange(position, position + len(tokens))
         self.routed = np.zeros((store.layout.layers, len(tokens), store.layout.used), np.int32)
 
     def embed(self, table: torch.Tensor, scale: float) -> torch.Tensor:
         return table[self._tokens] * scale
 
-    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    def lookup(self, table: RowTable, count: int, row_ids: RowIds) -> torch.Tensor:
+        ids = row_ids(self._tokens.tolist(), self._start)
+        return torch.from_numpy(table.tensor.rows(0, ids.size).floats(table.read(ids))).reshape(len(ids), -1)
+
+    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float, size: int | None = None) -> torch.Tensor:
+        slices = x.reshape(-1, size or x.shape[1])
+        normed = slices * torch.rsqrt(slices.square().mean(-1, keepdim=True) + eps)
+        return (normed.reshape(-1, weight.numel()) * weight).reshape(x.shape)
 
     def add(self, x: torch.Tensor, update: torch.Tensor, scale: float) -> torch.Tensor:
         return x + scale * update
 
+    def activate(self, x: torch.Tensor, function: str, factor: torch.Tensor | None = None) -> torch.Tensor:
+        return (silu(x) if function == "silu" else x.sigmoid()) * (1 if factor is None else factor)
+
     def matmul(self, x: torch.Tensor, *weights: torch.Tensor) -> list[torch.Tensor]:
         return [x @ weight.T for weight in weights]
 
-    def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: KvCache) -> torch.Tensor:
-        shape, length = cache.shape, int(self._positions[-1]) + 1
-        q, k, v = (x.reshape(len(x), -1, shape.head_size) for x in (q, k, v))
-        cache.keys[self._positions] = self._rotate(k, shape)
-        cache.values[self._positions] = v
-        keys, values = (
-            x[:length].repeat_interleave(shape.heads // shape.kv_heads, 1) for x in (cache.keys, cache.values)
+    def repeat(self, x: torch.Tensor, streams: int) -> torch.Tensor:
+        return x.repeat(1, streams)
+
+    def spread(
+        self, update: torch.Tensor, logits: torch.Tensor, gain: float = 1.0, base: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return (gain * logits.sigmoid()[:, :, None] * update[:, None]).flatten(1) + (0 if base is None else base)
+
+    def merge(self, x: torch.Tensor, logits: torch.Tensor, streams: int) -> torch.Tensor:
+        return (logits.sigmoid() * x).reshape(len(x), streams, -1).sum(1)
+
+    def affinity(self, a: torch.Tensor, b: torch.Tensor, streams: int) -> torch.Tensor:
+        g = (a * b).reshape(len(a), streams, -1).sum(-1) / math.sqrt(a.shape[1] // streams)
+        return g.sign() * g.abs().clamp(min=1e-6).sqrt()
+
+    def convolve(self, x: torch.Tensor, weights: torch.Tensor, state: State) -> torch.Tensor:
+        reach = (state.shape.taps - 1) * state.shape.dilation
+        padded = torch.cat([x.new_zeros(reach, x.shape[1]), self._history(x, state)])
+        taps = [padded[self._positions + tap * state.shape.dilation] for tap in range(state.shape.taps)]
+        return silu((torch.stack(taps, 1) * weights).sum(1))
+
+    def deltanet(
+        self,
+        qkv: torch.Tensor,
+        beta: torch.Tensor,
+        alpha: torch.Tensor,
+        rates: torch.Tensor,
+        bias: torch.Tensor,
+        state: State,
+    ) -> torch.Tensor:
+        shape, heads = state.shape, qkv.reshape(len(qkv), -1, state.shape.size)
+        q, k, v = torch.split(heads, [shape.key_heads, shape.key_heads, shape.value_heads], 1)
+        key_head = torch.arange(shape.value_heads) % shape.key_heads
+        q, k = (x[:, key_head] * torch.rsqrt(x[:, key_head].square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        decays = torch.exp(rates * torch.nn.functional.softplus(alpha + bias))
+
+        memory = (
+            state.by_position[self._start] if self._start else torch.zeros(shape.value_heads, shape.size, shape.size)
         )
-        scores = torch.einsum("thd,phd->htp", self._rotate(q, shape), keys) * shape.scale
-        scores = scores.masked_fill(torch.arange(length) > self._positions[:, None], -torch.inf)
+        state.by_position.clear()
+        state.by_position[self._start], outputs = memory, []
+        for t in range(len(qkv)):
+            memory = memory * decays[t, :, None, None]
+            change = beta[t, :, None].sigmoid() * (v[t] - torch.einsum("hkv,hk->hv", memory, k[t]))
+            memory = memory + k[t, :, :, None] * change[:, None, :]
+            outputs.append(torch.einsum("hkv,hk->hv", memory, q[t]).flatten() / math.sqrt(shape.size))
+            if len(qkv) - t <= MAX_WINDOW:  # the next pass may start here
+                state.by_position[self._start + t + 1] = memory
+        return torch.stack(outputs)
+
+    def select(self, q: torch.Tensor, k: torch.Tensor, key_norm: torch.Tensor, state: State) -> torch.Tensor:
+        """[tokens, positions], true where a token may attend."""
+        shape, history = state.shape, self._history(k, state)
+        starts = torch.arange(len(history) // shape.block_size) * shape.block_size
+        means = history[: len(starts) * shape.block_size].reshape(-1, shape.block_size, shape.size).mean(1)
+        keys = _rotate(self.norm(means, key_norm, shape.eps)[:, None], starts, shape.rope)[:, 0]
+        scores = (_rotate(q.reshape(len(q), -1, shape.size), self._positions, shape.rope) @ keys.T).relu().sum(1)
+
+        allowed = torch.ones(len(q), len(history), dtype=torch.bool)
+        for t, position in enumerate(self._positions.tolist()):
+            ranking = scores[t, : (position + 1) // shape.block_size].sort(descending=True, stable=True).indices
+            allowed[t, starts[ranking[shape.budget :], None] + torch.arange(shape.block_size)] = False
+        return allowed
+
+    def attention(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cache: State, selection: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        shape = cache.shape
+        q, k, v = (x.reshape(len(x), -1, shape.head_size) for x in (q, k, v))
+        history = self._history(torch.stack([_rotate(k, self._positions, shape.rope), v], 1), cache)
+        keys, values = history.repeat_interleave(shape.heads // shape.kv_heads, 2).unbind(1)
+        scores = torch.einsum("thd,phd->htp", _rotate(q, self._positions, shape.rope), keys) * shape.scale
+        allowed = torch.arange(len(history)) <= self._positions[:, None]
+        scores = scores.masked_fill(~(allowed if selection is None else allowed & selection), -torch.inf)
         return torch.einsum("htp,phd->thd", scores.softmax(-1), values).flatten(1)
 
-    def _rotate(self, x: torch.Tensor, shape: AttentionShape) -> torch.Tensor:
-        angles = self._positions[:, None, None] * torch.from_numpy(shape.frequencies())
-        pairs = torch.complex(x[..., 0::2], x[..., 1::2])
-        return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
+    def _history(self, x: torch.Tensor, state: State) -> torch.Tensor:
+        """Notes this pass's rows, and returns those of every position so far."""
+        state.by_position.update(enumerate(x, self._start))
+        return torch.stack([state.by_position[position] for position in range(self._start + len(x))])
 
     def route(self, logits: torch.Tensor, layer: int) -> Routing:
         best, ids = (x[:, : self._store.layout.used] for x in logits.sort(dim=-1, descending=True, stable=True))
         self.routed[layer] = ids.numpy()
         return Routing(layer, ids, best.softmax(-1))
 
-    def experts(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
-        y = torch.zeros_like(x)
+    def experts(
+        self, x: torch.Tensor, routing: Routing, shared: Callable[[], torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        y = shared().clone() if shared else torch.zeros_like(x)
         for id in sorted(set(routing.ids.flatten().tolist())):
             gate, up, down = self._expert(routing.layer, id)
             tokens, ranks = torch.where(routing.ids == id)
-            hidden = torch.nn.functional.silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
+            hidden = silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
             y[tokens] += routing.weights[tokens, ranks, None] * (hidden @ down.T)
         return y
 
@@ -112,3 +189,13 @@ class _ReferenceOps:
 
     def last(self, x: torch.Tensor) -> torch.Tensor:
         return x[-1:]
+
+
+def _rotate(heads: torch.Tensor, positions: torch.Tensor, rope: Rope) -> torch.Tensor:
+    """`heads` is [positions, heads, size]."""
+    pair = torch.arange(rope.dimensions // 2)
+    first, second = (2 * pair, 2 * pair + 1) if rope.neighbours else (pair, pair + len(pair))
+    angles, rotated = positions[:, None, None] * torch.from_numpy(rope.frequencies()), heads.clone()
+    rotated[..., first] = heads[..., first] * angles.cos() - heads[..., second] * angles.sin()
+    rotated[..., second] = heads[..., first] * angles.sin() + heads[..., second] * angles.cos()
+    return rotated

@@ -1,12 +1,13 @@
 """The steps of an op list. kernels/steps.h has the same fields in the same order, and says what they mean."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from strata.pack.formats import FORMATS
 from strata.pack.tensor import Tensor
 
-MATMUL_FANOUT, KV_TILE = 3, 32
+MATMUL_FANOUT = 4
 
 
 class Matrix(NamedTuple):
@@ -37,8 +38,9 @@ class Norm(NamedTuple):
     x: int
     weight: int
     y: int
-    tokens: int
+    rows: int
     width: int
+    weight_rows: int
     eps: float
 
 
@@ -50,18 +52,122 @@ class Add(NamedTuple):
     scale: float
 
 
+class Activate(NamedTuple):
+    x: int
+    factor: int
+    y: int
+    values: int
+    silu: bool
+
+
+class Spread(NamedTuple):
+    base: int
+    update: int
+    logits: int
+    y: int
+    tokens: int
+    streams: int
+    width: int
+    gain: float
+
+
+class Merge(NamedTuple):
+    x: int
+    logits: int
+    y: int
+    tokens: int
+    streams: int
+    width: int
+
+
+class Affinity(NamedTuple):
+    a: int
+    b: int
+    y: int
+    rows: int
+    width: int
+
+
 class Matmul(NamedTuple):
     weights: tuple[Matrix, ...]
     y: tuple[int, ...]
     x: int
     tokens: int
 
+    @staticmethod
+    def of(products: Sequence[tuple[Matrix, int]], x: int, tokens: int) -> "Matmul":
+        """From each matrix with the address of its output."""
+        matrices, outputs = zip(*products, *[(Matrix(), 0)] * (MATMUL_FANOUT - len(products)), strict=True)
+        return Matmul(matrices, outputs, x, tokens)
+
+
+class Convolve(NamedTuple):
+    x: int
+    weights: int
+    position: int
+    history: int
+    y: int
+    tokens: int
+    channels: int
+    taps: int
+    dilation: int
+    ring: int
+
+
+class DeltaNet(NamedTuple):
+    qkv: int
+    beta: int
+    alpha: int
+    rates: int
+    bias: int
+    position: int
+    state: int
+    pending: int
+    settled: int
+    y: int
+    tokens: int
+    key_heads: int
+    value_heads: int
+    size: int
+
+
+class Rope(NamedTuple):
+    frequencies: int = 0
+    pairs: int = 0
+    neighbours: bool = False
+
+
+class Selection(NamedTuple):
+    blocks: int = 0
+    block_size: int = 1
+    budget: int = 0
+
+
+class Select(NamedTuple):
+    q: int
+    k: int
+    key_norm: int
+    rope: Rope
+    position: int
+    recent: int
+    block_keys: int
+    rotated_q: int
+    scores: int
+    selection: Selection
+    tokens: int
+    heads: int
+    size: int
+    ring: int
+    max_blocks: int
+    eps: float
+
 
 class Attention(NamedTuple):
     q: int
     k: int
     v: int
-    frequencies: int
+    rope: Rope
+    selection: Selection
     position: int
     keys: int
     values: int
@@ -98,13 +204,30 @@ class Experts(NamedTuple):
 class Combine(NamedTuple):
     outputs: int
     weights: int
+    shared: int
     y: int
     tokens: int
     used: int
     width: int
 
 
-Step = Embed | Norm | Add | Matmul | Attention | Route | Experts | Combine
+Step = (
+    Embed
+    | Norm
+    | Add
+    | Activate
+    | Spread
+    | Merge
+    | Affinity
+    | Matmul
+    | Convolve
+    | DeltaNet
+    | Select
+    | Attention
+    | Route
+    | Experts
+    | Combine
+)
 
 
 def packed(value: Any) -> bytes:

@@ -16,6 +16,7 @@ import psutil
 from strata.backends.pool_rate import pool_bytes_per_s
 
 _PROBE_TIMEOUT_S = 120
+_DRIVER_NODES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg")  # the last is WSL2's
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Machine:
         """The GPU, or why there is none to use."""
         if importlib.util.find_spec("cupy") is None:
             return "CuPy is not installed"
+        if not any(Path(node).exists() for node in _DRIVER_NODES):  # saves importing CuPy, which takes a second
+            return "no NVIDIA driver is loaded"
         command = [sys.executable, "-P", "-m", "strata.backends.cuda.probe"]
         try:
             probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S, check=True)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from strata.backends.cuda.experts import STAGING_SLOTS
 from strata.backends.native import supported_simd
+from strata.engine.footprint import footprint
 from strata.engine.machine import Gpu, Machine
 from strata.errors import StrataError
 from strata.models.model import Model
@@ -56,16 +57,10 @@ def resolve(wishes: Wishes, pack: Pack, model: Model, ranking: NDArray[np.intp],
     gpu = _choose_gpu(wishes.device, machine)
     threads, simd, chunk = wishes.threads or machine.cores, _choose_simd(wishes.simd), wishes.chunk or Settings.chunk
     layout = model.experts
-    expert_bytes = int(layout.expert_bytes.sum()) * layout.experts
-    beside_experts = {
-        "dense weights": sum(tensor.nbytes for tensor in pack.tensors.values()) - expert_bytes,
-        "KV cache": model.kv_bytes(wishes.max_context),
-        "work buffers": model.work_bytes(min(chunk, wishes.max_context)),
-    }
     ram = _Ledger("RAM", machine.available_ram, machine.total_ram)
     ram.parts["spare slots"] = spare_bytes(layout, on_file=ranking.size)
     vram = _Ledger("VRAM", gpu.free_bytes, gpu.total_bytes) if gpu else ram
-    vram.parts |= beside_experts
+    vram.parts |= footprint(model, wishes.max_context, chunk)
     if gpu:
         vram.parts["PCIe staging"] = min(STAGING_SLOTS, layout.experts) * int(layout.slot_bytes.max())
         vram.parts["memory.vram_reserve"] = wishes.vram_reserve

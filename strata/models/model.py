@@ -1,14 +1,23 @@
-"""What the engine needs from a model family."""
+"""A model as a tree of layers, and loading that tree onto a backend.
 
-from typing import Protocol
+A layer is a frozen dataclass. Read from a pack, its fields describe tensors and state. Loading makes
+a copy in which each of those has become the backend's handle.
+"""
 
-from strata.backends.ops import Activation, Backend, Ops
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.ops import Activation, Ops, Storage
+from strata.backends.shapes import StateShape
 from strata.pack.experts import ExpertLayout
+from strata.pack.tensor import Tensor
 
 
 class Network(Protocol):
-    """A model's dense weights and state, on one backend."""
-
     def trunk(self, ops: Ops) -> Activation:
         """From the pass's tokens to their last hidden states."""
 
@@ -16,13 +25,43 @@ class Network(Protocol):
         """From hidden states to logits."""
 
 
-class Model(Protocol):
+@dataclass(frozen=True)
+class Floats:
+    """A small tensor that ops take as float32. A bare Tensor is a matrix, and keeps its format."""
+
+    tensor: Tensor
+    transform: Callable[[NDArray[np.float32]], NDArray[Any]] = np.asarray
+
+
+class TokenHistory:
+    """Becomes an array with room for each position's token."""
+
+
+@dataclass(frozen=True)
+class Model:
     vocabulary: int
     experts: ExpertLayout
+    network: Network
 
-    def kv_bytes(self, positions: int) -> int: ...
+    def load(self, storage: Storage, positions: int) -> Network:
+        matrices: dict[Tensor, Any] = {}  # a tied head is loaded once
 
-    def work_bytes(self, tokens: int) -> int:
-        """An upper bound on the work buffers of passes of up to `tokens` tokens."""
+        def load(node: Any) -> Any:
+            if isinstance(node, Tensor):
+                if node not in matrices:
+                    matrices[node] = storage.matrix(node)
+                return matrices[node]
+            if isinstance(node, Floats):
+                return storage.vector(node.transform(node.tensor.floats()))
+            if isinstance(node, StateShape):
+                return storage.state(node, positions)
+            if isinstance(node, TokenHistory):
+                return np.zeros(positions, np.int64)
+            if isinstance(node, list):
+                return [load(item) for item in node]
+            if is_dataclass(node) and not isinstance(node, type):
+                return replace(node, **{field.name: load(getattr(node, field.name)) for field in fields(node)})
+            return node
 
-    def load(self, backend: Backend, positions: int) -> Network: ...
+        network: Network = load(self.network)
+        return network

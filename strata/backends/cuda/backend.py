@@ -1,9 +1,9 @@
 """The `cuda` backend: one CUDA graph per window width, and the CPU pool behind a doorbell."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from strata.backends.cuda.memory import CudaMemory
 from strata.backends.host import Calls, Host
 from strata.backends.memory import bytes_at
 from strata.backends.ops import MAX_WINDOW, ExpertStore, Forward, Output, Program
-from strata.backends.recorder import OpList, RecordingBackend
-from strata.backends.steps import Experts
+from strata.backends.recording import OpList, RecordingBackend
+from strata.backends.steps import Combine, Experts
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
 
@@ -27,8 +27,8 @@ _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
 
 class CudaBackend(RecordingBackend):
     def __init__(self, memory: CudaMemory, store: ExpertStore, threads: int, simd: str, pcie_share: float) -> None:
-        super().__init__(memory, store)
-        self._cuda, layout = memory, store.layout
+        super().__init__(memory, store.layout)
+        self._cuda, self._store, layout = memory, store, store.layout
         self._scratch, self._mapped = Workspace(memory.allocate_vram), Workspace(memory.allocate_mapped)
         self._has_misses = not store.vram.all()
         self._pcie_share = pcie_share if store.ram.any() and memory.pinned_shift is not None else 0.0
@@ -44,26 +44,28 @@ class CudaBackend(RecordingBackend):
         self._answerer = ThreadPoolExecutor(1, "doorbell")
 
     def record(self, forward: Forward, width: int) -> Program:
-        ops = self._op_list(forward, width)
-        shapes = [(1 + width,), ops.output_shape, ops.routed_shape]
-        mirrors = [self._mapped.take(1, math.prod(shape)) for shape in shapes]
-        inputs, values, routed = (bytes_at(mirror.address, mirror.nbytes) for mirror in mirrors)
-        output = Output(values.view(np.float32).reshape(shapes[1]), routed.view(np.int32).reshape(shapes[2]))
+        ops = self.op_list(forward, width)
+        staged = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
+        feeds = [(bytes_at(at.address, feed.nbytes), feed.content) for at, feed in zip(staged, ops.feeds, strict=True)]
+        values, routed = self._mapped.take(*ops.output_shape), self._mapped.take(1, math.prod(ops.routed_shape))
+        output = ops.view(values.address, routed.address)
 
         launches, host_steps = self._launches(ops, width)
+        copy = self._cuda.copy_later
         work: list[Callable[[], None]] = [
-            functools.partial(self._cuda.copy_later, ops.inputs, mirrors[0].address, inputs.nbytes),
+            *(partial(copy, feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)),
             *map(prepare, launches),
-            functools.partial(self._cuda.copy_later, mirrors[1].address, ops.output, values.nbytes),
-            functools.partial(self._cuda.copy_later, mirrors[2].address, ops.routed, routed.nbytes),
+            partial(copy, values.address, ops.output, values.nbytes),
+            partial(copy, routed.address, ops.routed, routed.nbytes),
         ]
-        start = self._as_graph(work) if width <= MAX_WINDOW else functools.partial(self._enqueue, work)
+        start = self._as_graph(work) if width <= MAX_WINDOW else partial(self._enqueue, work)
         if self._has_misses:
-            start = functools.partial(self._with_host, start, self._host.calls(host_steps))
+            start = partial(self._with_host, start, self._host.calls(host_steps))
 
         def run(tokens: Sequence[int], position: int) -> Output:
             self._upload_tables()
-            inputs.view(np.int32)[:] = position, *tokens
+            for target, content in feeds:
+                target[:] = content(tokens, position)
             start()
             self._cuda.stream.synchronize()
             return output
@@ -111,9 +113,10 @@ class CudaBackend(RecordingBackend):
             if isinstance(step, Experts):
                 host_steps.append(step._replace(x=split.host_x, ids=split.host_ids, y=split.host_y))
                 slot_bytes = int(layout.slot_bytes[step.layer])
-                launches += expert_launches(step, split._replace(slot_bytes=slot_bytes, ring=len(host_steps)))
+                start, awaiting = expert_launches(step, split._replace(slot_bytes=slot_bytes, ring=len(host_steps)))
+                launches += start
             else:
-                launches += launches_of(step)
+                launches += (awaiting if isinstance(step, Combine) else []) + launches_of(step)
         if self._has_misses:
             launches.append(Launch(HANDOFF, "finish", (1,), 1, (split.bell,)))
         return launches, host_steps
@@ -129,7 +132,7 @@ class CudaBackend(RecordingBackend):
         self._enqueue(work)
         graph = stream.end_capture()
         graph.upload(stream)
-        return functools.partial(graph.launch, stream)
+        return partial(graph.launch, stream)
 
     def _with_host(self, start: Callable[[], None], calls: Calls) -> None:
         self._bell.fill(0)

@@ -39,8 +39,8 @@ class Split(NamedTuple):
     timeout_ns: int = 0
 
 
-def expert_launches(step: Experts, split: Split) -> list[Launch]:
-    """Without a doorbell, every expert must be in VRAM."""
+def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Launch]]:
+    """The GPU's own work, and the wait for the host's. Without a doorbell, every expert must be in VRAM."""
     gate, up, down = step.parts
     tiling = Tiling.of(step.tokens)
     module = tiling.module(
@@ -59,6 +59,5 @@ def expert_launches(step: Experts, split: Split) -> list[Launch]:
     if split.staging_slots:
         chain.append(Launch(HANDOFF, "gather", (_GATHER_BLOCKS,), THREADS, (step, split)))
         chain += compute(_OVER_PCIE, min(most, split.staging_slots))
-    if split.bell:
-        chain.append(Launch(HANDOFF, "collect", (min(entries, _COLLECT_BLOCKS),), THREADS, (step, split)))
-    return chain
+    collect = Launch(HANDOFF, "collect", (min(entries, _COLLECT_BLOCKS),), THREADS, (step, split))
+    return chain, [collect] if split.bell else []

@@ -1,0 +1,81 @@
+// Sparse attention's indexer: which blocks of positions each token attends to.
+#include "../recent.h"
+#include "host.h"
+#include "vectors.h"
+
+enum { TOKENS_PER_JOB = 8, BLOCKS_PER_JOB = 256 };
+
+static Recent keys_of(const Select *s) { return (Recent){s->k, s->recent, *s->position, s->tokens, s->ring, s->size}; }
+static int complete_blocks(const Select *s, int token) { return (*s->position + token + 1) / s->selection.block_size; }
+static int slices_of(const Select *s) { return ceil_div(complete_blocks(s, s->tokens - 1), BLOCKS_PER_JOB); }
+
+// Rotates the queries, and makes the key of each block that a token completes.
+static void prepare(const void *args, int begin, int end) {
+    const Select *s = args;
+    Recent keys = keys_of(s);
+    int size = s->size, block_size = s->selection.block_size;
+    for (int64_t t = begin; t < end; t++) {
+        Rotation rotation;
+        set_rotation(&rotation, &s->rope, keys.start + t);
+        for (int64_t head = t * s->heads; head < (t + 1) * s->heads; head++)
+            rotate(&rotation, s->q + head * size, s->rotated_q + head * size, size);
+
+        int64_t first = keys.start + t + 1 - block_size;
+        if (first % block_size || first < 0) continue;
+        float mean[MAX_HEAD_SIZE] = {0};
+        for (int position = first; position < first + block_size; position++)
+            for (int i = 0; i < size; i++) mean[i] += recent_at(&keys, position)[i] / block_size;
+        rms_norm(mean, s->key_norm, mean, size, s->eps);
+        set_rotation(&rotation, &s->rope, first);
+        rotate(&rotation, mean, s->block_keys + first / block_size * size, size);
+    }
+}
+
+// A job is one slice of the blocks for one token.
+static void score(const void *args, int job, int end) {
+    const Select *s = args;
+    int64_t t = job % s->tokens, first = job / s->tokens * BLOCKS_PER_JOB;
+    for (int64_t block = first; block < min(first + BLOCKS_PER_JOB, complete_blocks(s, t)); block++) {
+        float sum = 0;
+        for (int64_t head = t * s->heads; head < (t + 1) * s->heads; head++) {
+            float match = dot(s->rotated_q + head * s->size, s->block_keys + block * s->size, s->size);
+            sum += match > 0 ? match : 0;
+        }
+        s->scores[t * s->max_blocks + block] = sum;
+    }
+}
+
+// Scores are never negative, so they are ordered as their bits are.
+static uint32_t bits_of(const float *score) { return load_u32((const uint8_t *)score); }
+
+static int count_from(const float *scores, int blocks, uint32_t least) {
+    int count = 0;
+    for (int block = 0; block < blocks; block++) count += bits_of(scores + block) >= least;
+    return count;
+}
+
+static void choose(const void *args, int t, int end) {
+    const Select *s = args;
+    int blocks = complete_blocks(s, t), budget = s->selection.budget;
+    if (blocks <= budget) return;  // attention then takes every position
+    const float *scores = s->scores + t * s->max_blocks;
+    uint32_t cut = 0;  // the lowest score that is selected, found bit by bit
+    for (uint32_t bit = 1u << 30; bit; bit >>= 1)
+        if (count_from(scores, blocks, cut | bit) >= budget) cut |= bit;
+
+    int32_t *chosen = s->selection.blocks + (int64_t)t * (budget + 1);
+    for (int block = 0, ties = budget - count_from(scores, blocks, cut + 1); block < blocks; block++)
+        if (bits_of(scores + block) > cut || (bits_of(scores + block) == cut && ties-- > 0)) *chosen++ = block;
+    *chosen = blocks;
+}
+
+int step_select(Host *host, const Select *step) {
+    pool_for(host->pool, prepare, step, step->tokens, TOKENS_PER_JOB);
+    Recent keys = keys_of(step);
+    remember(&keys, 0, step->size);
+    if (complete_blocks(step, step->tokens - 1) > step->selection.budget) {
+        pool_for(host->pool, score, step, slices_of(step) * step->tokens, 1);
+        pool_for(host->pool, choose, step, step->tokens, 1);
+    }
+    return 0;
+}

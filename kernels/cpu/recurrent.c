@@ -1,0 +1,100 @@
+// The steps whose state has a fixed size: the causal convolution and the gated delta rule.
+#include <stdbool.h>
+
+#include "../recent.h"
+#include "host.h"
+#include "vectors.h"
+
+enum { CHANNELS_PER_JOB = 1024, STRIP = 16 };
+
+static void convolve(const void *args, int begin, int end) {
+    const Convolve *s = args;
+    Recent inputs = {s->x, s->history, *s->position, s->tokens, s->ring, s->channels};
+    for (int64_t t = 0; t < s->tokens; t++) {
+        float *y = s->y + t * s->channels;
+        memset(y + begin, 0, (end - begin) * sizeof *y);
+        for (int tap = 0; tap < s->taps; tap++) {
+            int position = inputs.start + t - (s->taps - 1 - tap) * s->dilation;
+            if (position < 0) continue;
+            const float *x = recent_at(&inputs, position), *weights = s->weights + tap * s->channels;
+            for (int i = begin; i < end; i += 8) store8(y + i, fmadd(load8(weights + i), load8(x + i), load8(y + i)));
+        }
+        for (int i = begin; i < end; i += 8) store8(y + i, silu8(load8(y + i)));
+    }
+    remember(&inputs, begin, end);
+}
+
+int step_convolve(Host *host, const Convolve *step) {
+    pool_for(host->pool, convolve, step, step->channels, CHANNELS_PER_JOB);
+    return 0;
+}
+
+// A head's state is [size / STRIP, size, STRIP]: strips of value columns, which do not interact.
+
+// y = the transpose of the state, times x
+static void read_state(const float *state, const float *x, float *y, int size) {
+    for (int column = 0; column < size; column += STRIP) {
+        f32x8 sums[4] = {0};  // two rows at a time, for independent chains
+        for (int row = 0; row < size; row += 2, state += 2 * STRIP)
+            for (int v = 0; v < 4; v++) sums[v] = fmadd(load8(state + 8 * v), splat(x[row + v / 2]), sums[v]);
+        store8(y + column, sums[0] + sums[2]);
+        store8(y + column + 8, sums[1] + sums[3]);
+    }
+}
+
+// state = decay * state + k * change. `update` is one entry of `pending`.
+static void write_state(float *state, const float *update, int size) {
+    const float *k = update, *change = update + size, decay = update[2 * size];
+    for (int column = 0; column < size; column += STRIP) {
+        f32x8 changes[2] = {load8(change + column), load8(change + column + 8)};
+        for (int row = 0; row < size; row++, state += STRIP)
+            for (int v = 0; v < 2; v++) store8(state + 8 * v, fmadd(splat(k[row]), changes[v], load8(state + 8 * v) * decay));
+    }
+}
+
+static void delta_token(const DeltaNet *s, int64_t t, int head, float *state, float *update) {
+    int size = s->size;
+    int64_t at = t * s->value_heads + head;
+    const float *token = s->qkv + t * (2 * s->key_heads + s->value_heads) * size;
+    const float *q = token + head % s->key_heads * size, *k = q + s->key_heads * size;
+    const float *v = token + (2 * s->key_heads + head) * size;
+    float q_scale = 1 / sqrtf((dot(q, q, size) + 1e-6f) * size), k_scale = 1 / sqrtf(dot(k, k, size) + 1e-6f);
+    float alpha = s->alpha[at] + s->bias[head], beta = 1 / (1 + expf(-s->beta[at]));
+    float decay = expf(s->rates[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
+
+    float *change = update + size, *y = s->y + at * size;
+    memcpy(update, k, size * sizeof *k);
+    update[2 * size] = decay;
+    read_state(state, k, change, size);
+    for (int i = 0; i < size; i++) change[i] = beta * k_scale * (v[i] - decay * k_scale * change[i]);
+    write_state(state, update, size);
+    read_state(state, q, y, size);
+    for (int i = 0; i < size; i++) y[i] *= q_scale;
+}
+
+static void delta_head(const void *args, int head, int end) {
+    const DeltaNet *s = args;
+    int size = s->size, position = *s->position, entry = 3 * size;
+    float *state = s->state + head * size * size, *pending = s->pending + head * MAX_WINDOW * entry;
+#ifdef __x86_64__
+    unsigned control = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(control | 0x8000);  // a decaying state passes through subnormals, which are slow
+#endif
+    if (position == 0) memset(state, 0, size * size * sizeof *state);
+    int kept = position ? min(position - s->settled[head], MAX_WINDOW) : 0;
+    for (int i = 0; i < kept; i++) write_state(state, pending + i * entry, size);
+
+    bool window = s->tokens <= MAX_WINDOW;
+    float trial[MAX_STATE_SIZE * MAX_STATE_SIZE];
+    if (window) state = memcpy(trial, state, size * size * sizeof *state);
+    for (int t = 0; t < s->tokens; t++) delta_token(s, t, head, state, pending + t % MAX_WINDOW * entry);
+    s->settled[head] = window ? position : position + s->tokens;
+#ifdef __x86_64__
+    __builtin_ia32_ldmxcsr(control);
+#endif
+}
+
+int step_deltanet(Host *host, const DeltaNet *step) {
+    pool_for(host->pool, delta_head, step, step->value_heads, 1);
+    return 0;
+}

@@ -1,0 +1,92 @@
+"""The geometry of each op that keeps state between passes, and the buffers that the kernels keep it in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_WINDOW = 8  # tokens in a decode window, which may yet be rejected; a wider pass is a prompt chunk
+
+# What the kernels take, as in kernels/steps.h.
+ROW_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, KV_TILE = 16, 8, 256, 32
+STATE_MULTIPLE, MAX_STATE_SIZE, MAX_EXPERTS, MAX_USED = 16, 128, 1024, 32
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    dimensions: int  # the first of a head; the others do not turn
+    neighbours: bool = False  # pairs are (2i, 2i + 1), and not (i, i + dimensions / 2)
+
+    def frequencies(self) -> NDArray[np.float32]:
+        """Radians per position, for each pair."""
+        return (self.base ** -(np.arange(0, self.dimensions, 2) / self.dimensions)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope
+
+    def capacity(self, positions: int) -> int:
+        return -(-positions // KV_TILE) * KV_TILE
+
+    def buffers(self, positions: int) -> dict[str, int]:
+        """Bytes, by the name of the step's field."""
+        return dict.fromkeys(("keys", "values"), 2 * self.kv_heads * self.head_size * self.capacity(positions))
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    heads: int
+    size: int
+    block_size: int
+    budget: int  # blocks
+    rope: Rope
+    eps: float
+
+    @property
+    def ring(self) -> int:
+        return self.block_size + MAX_WINDOW
+
+    def max_blocks(self, positions: int) -> int:
+        return positions // self.block_size + 1
+
+    def buffers(self, positions: int) -> dict[str, int]:
+        return {"recent": 4 * self.ring * self.size, "block_keys": 4 * self.max_blocks(positions) * self.size}
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    channels: int
+    taps: int
+    dilation: int = 1
+
+    @property
+    def ring(self) -> int:
+        return (self.taps - 1) * self.dilation + MAX_WINDOW
+
+    def buffers(self, positions: int) -> dict[str, int]:
+        return {"history": 4 * self.ring * self.channels}
+
+
+@dataclass(frozen=True)
+class DeltaNetShape:
+    key_heads: int
+    value_heads: int
+    size: int
+
+    @property
+    def channels(self) -> int:
+        """Of q, k and v together."""
+        return (2 * self.key_heads + self.value_heads) * self.size
+
+    def buffers(self, positions: int) -> dict[str, int]:
+        per_head = {"state": self.size * self.size, "pending": MAX_WINDOW * 3 * self.size, "settled": 1}
+        return {name: 4 * self.value_heads * count for name, count in per_head.items()}
+
+
+StateShape = AttentionShape | IndexerShape | ConvolutionShape | DeltaNetShape

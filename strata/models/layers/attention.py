@@ -1,0 +1,114 @@
+"""Softmax attention: plain, with per-head norms and an output gate, or sparse behind an indexer."""
+
+from dataclasses import dataclass
+
+from strata.backends.ops import Activation, Ops, Selection, State, Weight
+from strata.backends.shapes import HEAD_MULTIPLE, KV_TILE, MAX_HEAD_SIZE, AttentionShape, IndexerShape, Rope
+from strata.models.source import Source
+from strata.pack.pack import Pack
+from strata.pack.views import deinterleave
+
+
+@dataclass(frozen=True)
+class Indexer:
+    q: Weight
+    k: Weight
+    q_norm: Weight
+    k_norm: Weight
+    state: State
+    size: int
+    eps: float
+
+    def __call__(self, ops: Ops, x: Activation) -> Selection:
+        q, k = ops.matmul(x, self.q, self.k)
+        return ops.select(ops.norm(q, self.q_norm, self.eps, self.size), k, self.k_norm, self.state)
+
+    @staticmethod
+    def read(source: Source, block_size: int) -> "Indexer":
+        pack = source.pack
+        heads, size = pack.count("attention.indexer.head_count"), _head_size(pack, "attention.indexer.key_length")
+        tokens = pack.count("attention.indexer.top_k")
+        if KV_TILE % block_size or tokens % block_size:
+            raise pack.error(f"an indexer that picks {tokens} tokens in blocks of {block_size} is unsupported.")
+        rope = _rope(pack, size, neighbours=False)
+        return Indexer(
+            source.matrix("indexer.q_proj", heads * size, source.width),
+            source.matrix("indexer.k_proj", size, source.width),
+            source.vector("indexer.q_norm", size),
+            source.vector("indexer.k_norm", size),
+            IndexerShape(heads, size, block_size, tokens // block_size, rope, source.eps),
+            size,
+            source.eps,
+        )
+
+
+@dataclass(frozen=True)
+class Attention:
+    projections: list[Weight]  # q, k, v, and the gate if there is one
+    head_norms: list[Weight]  # q's and k's, or none
+    out: Weight
+    cache: State
+    indexer: Indexer | None
+    head_size: int
+    eps: float
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        q, k, v, *gate = ops.matmul(x, *self.projections)
+        if self.head_norms:
+            q, k = (
+                ops.norm(y, weight, self.eps, self.head_size) for y, weight in zip((q, k), self.head_norms, strict=True)
+            )
+        attended = ops.attention(q, k, v, self.cache, self.indexer(ops, x) if self.indexer else None)
+        [y] = ops.matmul(ops.activate(gate[0], "sigmoid", attended) if gate else attended, self.out)
+        return y
+
+    @staticmethod
+    def read(
+        source: Source,
+        *,
+        head_norms: bool = False,
+        gated: bool = False,
+        rope_neighbours: bool = False,
+        indexer: Indexer | None = None,
+    ) -> "Attention":
+        pack, width = source.pack, source.width
+        heads = pack.count("attention.head_count")
+        kv_heads, size = (
+            pack.count("attention.head_count_kv", heads),
+            _head_size(pack, "attention.key_length", width // heads),
+        )
+        if heads % kv_heads:
+            raise pack.error(f"its {heads} heads do not divide among {kv_heads} KV heads.")
+        scale = pack.number("attention.scale", size**-0.5)
+
+        rows = {"attn_q": heads * size * (1 + gated), "attn_k": kv_heads * size, "attn_v": kv_heads * size}
+        projections = source.matrices("attn_qkv", rows, width)
+        if gated:  # each head's query rows are followed by its gate rows
+            projections[0], gate = deinterleave(projections[0], size)
+            projections.append(gate)
+        return Attention(
+            projections,
+            [source.vector(f"attn_{name}_norm", size) for name in "qk" if head_norms],
+            source.matrix("attn_output", width, heads * size),
+            AttentionShape(heads, kv_heads, size, scale, _rope(pack, size, rope_neighbours)),
+            indexer,
+            size,
+            source.eps,
+        )
+
+
+def _head_size(pack: Pack, key: str, default: int | None = None) -> int:
+    size = pack.count(key, default)
+    if size % HEAD_MULTIPLE or size > MAX_HEAD_SIZE:
+        raise pack.error(f"{key} is {size}; the kernels need a multiple of {HEAD_MULTIPLE} up to {MAX_HEAD_SIZE}.")
+    return size
+
+
+def _rope(pack: Pack, size: int, neighbours: bool) -> Rope:
+    """For text, the sections of M-RoPE all have the same position, which makes it plain RoPE."""
+    if (scaling := pack.metadata.get(f"{pack.architecture}.rope.scaling.type", "none")) != "none":
+        raise pack.error(f"{scaling} RoPE scaling is unsupported.")
+    dimensions = pack.count("rope.dimension_count", size)
+    if dimensions % 2 or dimensions > size:
+        raise pack.error(f"RoPE cannot turn {dimensions} dimensions of a head of {size}.")
+    return Rope(pack.number("rope.freq_base", 10_000.0), dimensions, neighbours)

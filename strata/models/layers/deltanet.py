@@ -1,0 +1,68 @@
+"""Gated DeltaNet: linear attention with a fixed-size state."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from strata.backends.ops import Activation, Ops, State, Weight
+from strata.backends.shapes import MAX_STATE_SIZE, STATE_MULTIPLE, ConvolutionShape, DeltaNetShape
+from strata.models.source import Source
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    projections: list[Weight]  # qkv, the output gate, beta, alpha
+    taps: Weight
+    history: State
+    rates: Weight
+    bias: Weight
+    state: State
+    norm: Weight
+    out: Weight
+    gate_function: Literal["sigmoid", "silu"]
+    size: int
+    eps: float
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        qkv, gate, beta, alpha = ops.matmul(x, *self.projections)
+        heads = ops.deltanet(ops.convolve(qkv, self.taps, self.history), beta, alpha, self.rates, self.bias, self.state)
+        [y] = ops.matmul(
+            ops.activate(gate, self.gate_function, ops.norm(heads, self.norm, self.eps, self.size)), self.out
+        )
+        return y
+
+    @staticmethod
+    def read(source: Source, gate_function: Literal["sigmoid", "silu"]) -> "DeltaNet":
+        pack, width = source.pack, source.width
+        shape = DeltaNetShape(
+            pack.count("ssm.group_count"), pack.count("ssm.time_step_rank"), pack.count("ssm.state_size")
+        )
+        heads, size, taps = shape.value_heads, shape.size, pack.count("ssm.conv_kernel")
+        if size % STATE_MULTIPLE or size > MAX_STATE_SIZE or pack.count("ssm.inner_size") != heads * size:
+            raise pack.error(
+                f"its DeltaNet is unsupported: key and value heads need one size, a multiple of {STATE_MULTIPLE} "
+                f"up to {MAX_STATE_SIZE}."
+            )
+        return DeltaNet(
+            projections=[
+                *source.matrices("attn_qkv_gate", {"attn_qkv": shape.channels, "attn_gate": heads * size}, width),
+                *source.matrices("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, width),
+            ],
+            taps=source.taps("ssm_conv1d", shape.channels, taps),
+            history=ConvolutionShape(shape.channels, taps),
+            rates=source.vector("ssm_a", heads),
+            bias=source.vector("ssm_dt.bias", heads),
+            state=shape,
+            norm=source.vector("ssm_norm", size),
+            out=source.matrix("ssm_out", width, heads * size),
+            gate_function=gate_function,
+            size=size,
+            eps=source.eps,
+        )
+
+
+def is_recurrent(source: Source) -> bool:
+    """Whether this layer of a hybrid model is a DeltaNet. Its tensors' names do not tell."""
+    assert source.layer is not None
+    if source.layer < len(listed := source.integers("attention.recurrent_layers")):
+        return bool(listed[source.layer])
+    return (source.layer + 1) % source.pack.count("full_attention_interval", 4) != 0

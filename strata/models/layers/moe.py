@@ -1,0 +1,52 @@
+"""The mixture of experts. The routed experts' weights belong to the tiers."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from strata.backends.ops import Activation, Ops, Weight
+from strata.models.source import Source
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """An expert for every token, weighted by the sigmoid of a router of its own."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    router: Weight
+
+    def __call__(self, ops: Ops, x: Activation, logit: Activation) -> Activation:
+        gate, up = ops.matmul(x, self.gate, self.up)
+        [y] = ops.matmul(ops.activate(gate, "silu", up), self.down)
+        return ops.spread(y, logit)
+
+    @staticmethod
+    def read(source: Source) -> "SharedExpert":
+        width, inner = source.width, source.pack.count("expert_shared_feed_forward_length")
+        return SharedExpert(
+            source.matrix("ffn_gate_shexp", inner, width),
+            source.matrix("ffn_up_shexp", inner, width),
+            source.matrix("ffn_down_shexp", width, inner),
+            source.row("ffn_gate_inp_shexp", width),
+        )
+
+
+@dataclass(frozen=True)
+class Moe:
+    layer: int
+    router: Weight
+    shared: SharedExpert | None
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        if not self.shared:
+            [logits] = ops.matmul(x, self.router)
+            return ops.experts(x, ops.route(logits, self.layer))
+        logits, shared_logit = ops.matmul(x, self.router, self.shared.router)
+        return ops.experts(x, ops.route(logits, self.layer), partial(self.shared, ops, x, shared_logit))
+
+    @staticmethod
+    def read(source: Source, *, shared: bool = False) -> "Moe":
+        assert source.layer is not None
+        router = source.matrix("ffn_gate_inp", source.pack.count("expert_count"), source.width)
+        return Moe(source.layer, router, SharedExpert.read(source) if shared else None)

@@ -1,0 +1,53 @@
+"""Hyper-connections: a residual of several streams, from which each block reads a mix and to which it writes back."""
+
+from dataclasses import dataclass
+
+from strata.backends.ops import Activation, Ops, Weight
+from strata.models.layers.stack import Block
+from strata.models.source import Source
+
+
+@dataclass(frozen=True)
+class StreamMix:
+    """The mean of the normed streams, each value behind a low-rank gate."""
+
+    norm: Weight  # divided by the number of streams, which the mean and both projections would each do
+    projections: list[Weight]  # down to the gate's rank; and, around a block, to one logit per stream
+    up: Weight
+    streams: int
+    width: int
+    eps: float
+
+    def __call__(self, ops: Ops, residual: Activation) -> list[Activation]:
+        """The mix, and the logits if there are any."""
+        normed = ops.norm(residual, self.norm, self.eps, self.width)
+        low_rank, *logits = ops.matmul(normed, *self.projections)
+        [gates] = ops.matmul(ops.activate(low_rank, "silu"), self.up)
+        return [ops.merge(normed, gates, self.streams), *logits]
+
+    @staticmethod
+    def read(source: Source, name: str, *, logits: bool) -> "StreamMix":
+        streams, rank = source.pack.count("hyper_connection.count"), source.pack.count("hyper_connection.low_rank")
+        wide, rows = streams * source.width, {f"{name}_down": rank} | ({f"{name}_inject": streams} if logits else {})
+        return StreamMix(
+            source.vector(f"{name}_norm", wide, divisor=streams),
+            source.matrices(f"{name}_down_inject", rows, wide),
+            source.matrix(f"{name}_up", wide, rank),
+            streams,
+            source.width,
+            source.eps,
+        )
+
+
+@dataclass(frozen=True)
+class HyperConnected:
+    mix: StreamMix
+    block: Block
+
+    def __call__(self, ops: Ops, residual: Activation) -> Activation:
+        x, logits = self.mix(ops, residual)
+        return ops.spread(self.block(ops, x), logits, gain=2, base=residual)
+
+    @staticmethod
+    def read(source: Source, name: str, block: Block) -> "HyperConnected":
+        return HyperConnected(StreamMix.read(source, name, logits=True), block)

@@ -1,0 +1,64 @@
+"""Qwen3.8-Flash-Next: DeltaNet and sparse attention over several residual streams, with hashed n-gram embeddings."""
+
+from dataclasses import dataclass
+
+from strata.backends.ops import Activation, Ops, Weight
+from strata.models.layers.attention import Attention, Indexer
+from strata.models.layers.deltanet import DeltaNet, is_recurrent
+from strata.models.layers.embedding import Embedding, read_vocabulary
+from strata.models.layers.moe import Moe
+from strata.models.layers.ngram import NgramEmbedding
+from strata.models.layers.stack import Block
+from strata.models.layers.streams import HyperConnected, StreamMix
+from strata.models.model import Model
+from strata.models.source import Source
+from strata.pack.pack import Pack
+
+
+@dataclass(frozen=True)
+class FlashNext:
+    embedding: Embedding
+    blocks: list[Block]  # each from the residual streams to the next ones
+    output_mix: StreamMix
+    output: Weight
+
+    def trunk(self, ops: Ops) -> Activation:
+        residual = ops.repeat(self.embedding(ops), self.output_mix.streams)
+        for block in self.blocks:
+            residual = block(ops, residual)
+        return residual
+
+    def head(self, ops: Ops, x: Activation) -> Activation:
+        [mixed] = self.output_mix(ops, x)
+        [logits] = ops.matmul(mixed, self.output)
+        return logits
+
+
+def read(pack: Pack) -> Model:
+    source = Source(pack)
+    experts = source.experts(pack.count("expert_feed_forward_length"))
+    embedding, output = read_vocabulary(source)
+    output_mix = StreamMix.read(source, "output_hc", logits=False)
+    ngram_layers = source.integers("ple.layers")
+    if len(ngram_layers) > 1:
+        raise pack.error("n-gram embeddings in more than one layer are unsupported.")
+
+    blocks: list[Block] = []
+    for layer in source.layers():
+        if layer.layer in ngram_layers:
+            blocks.append(NgramEmbedding.read(layer, output_mix.streams))
+        mixer = DeltaNet.read(layer, "sigmoid") if is_recurrent(layer) else _sparse_attention(layer)
+        blocks.append(HyperConnected.read(layer, "hc_attn", mixer))
+        blocks.append(HyperConnected.read(layer, "hc_ffn", Moe.read(layer, shared=True)))
+    return Model(output.shape[0], experts, FlashNext(embedding, blocks, output_mix, output))
+
+
+def _sparse_attention(source: Source) -> Attention:
+    block_size = dict(enumerate(source.integers("attention.compress_ratios"))).get(source.layer or 0)
+    if not block_size and source.has("indexer.q_proj"):
+        raise source.pack.error(
+            f"layer {source.layer} has an indexer, but attention.compress_ratios gives it no block size. Some versions "
+            "of the converter write zeros there; correct the key (it is 4 in the published model)."
+        )
+    indexer = Indexer.read(source, block_size) if block_size else None
+    return Attention.read(source, head_norms=True, gated=True, indexer=indexer)

@@ -1,0 +1,94 @@
+"""A pack as the layers read it: tensors by their short names, checked against what the kernels take."""
+
+import re
+from dataclasses import dataclass
+
+from strata.backends.shapes import MAX_EXPERTS, MAX_USED, ROW_MULTIPLE
+from strata.models.model import Floats
+from strata.pack.experts import ExpertLayout, layer_experts
+from strata.pack.pack import Pack
+from strata.pack.tensor import Tensor
+
+_WITHOUT_SUFFIX = ("ssm_a", "ssm_dt.bias")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tensors of one layer, or those outside all layers."""
+
+    pack: Pack
+    layer: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.pack.count("embedding_length")
+
+    @property
+    def eps(self) -> float:
+        return self.pack.number("attention.layer_norm_rms_epsilon")
+
+    def layers(self) -> list["Source"]:
+        """The trunk's. The blocks after them are the MTP head, which plain decoding leaves in the file."""
+        drafting = self.pack.metadata.get(f"{self.pack.architecture}.nextn_predict_layers")
+        count = self.pack.count("block_count") - (self.pack.count("nextn_predict_layers") if drafting else 0)
+        if not 0 < count <= len(self.pack.tensors):
+            raise self.pack.error(f"the metadata gives it {count} layers. Convert the model again.")
+        for name, tensor in self.pack.tensors.items():
+            if drafting and (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= count:
+                self.pack.tensor(name, *tensor.shape)
+        return [Source(self.pack, layer) for layer in range(count)]
+
+    def integers(self, key: str) -> list[int]:
+        """An array among the architecture's own keys; empty if it is absent."""
+        values = self.pack.metadata.get(f"{self.pack.architecture}.{key}", [])
+        if not isinstance(values, list) or not all(isinstance(value, int) and value >= 0 for value in values):
+            raise self.pack.error(f"{key} is {values!r:.60}, where a list of whole numbers is needed.")
+        return values
+
+    def has(self, name: str) -> bool:
+        return self._full(name) in self.pack.tensors
+
+    def matrix(self, name: str, rows: int | None, cols: int) -> Tensor:
+        tensor = self.pack.tensor(self._full(name), rows, cols)
+        self._check_rows(tensor)
+        return tensor
+
+    def matrices(self, merged: str, rows: dict[str, int], cols: int) -> list[Tensor]:
+        """Matrices of one input, from the separate spelling or from the merged one, which stacks their rows."""
+        if not self.has(merged):
+            return [self.matrix(name, count, cols) for name, count in rows.items()]
+        stack, counts = self.matrix(merged, sum(rows.values()), cols), list(rows.values())
+        return [stack.rows(sum(counts[:index]), count) for index, count in enumerate(counts)]
+
+    def row(self, name: str, cols: int) -> Tensor:
+        """A matrix of one row, which files store with one dimension or two."""
+        stored = self.pack.tensors.get(self._full(name))
+        return self.pack.tensor(self._full(name), *[1] * bool(stored and len(stored.shape) == 2), cols).rows(0, 1)
+
+    def vector(self, name: str, size: int, divisor: float = 1.0) -> Floats:
+        return Floats(self.pack.tensor(self._full(name), size), lambda values: values / divisor)
+
+    def taps(self, name: str, channels: int, taps: int) -> Floats:
+        """A depthwise convolution's weights, as [taps, channels]."""
+        return Floats(self.pack.tensor(self._full(name), channels, taps), lambda values: values.T)
+
+    def experts(self, inner: int) -> ExpertLayout:
+        experts, used = self.pack.count("expert_count"), self.pack.count("expert_used_count")
+        if experts > MAX_EXPERTS or used > min(experts, MAX_USED):
+            raise self.pack.error(
+                f"it uses {used} of {experts} experts; the kernels take up to {MAX_USED} of {MAX_EXPERTS}."
+            )
+        parts = [layer_experts(self.pack, f"blk.{each.layer}.", experts, self.width, inner) for each in self.layers()]
+        for part in parts[0]:
+            self._check_rows(part.first)
+        return ExpertLayout(parts, experts, used)
+
+    def _check_rows(self, tensor: Tensor) -> None:
+        if tensor.shape[1] % ROW_MULTIPLE:
+            raise self.pack.error(
+                f"{tensor.name} has rows of {tensor.shape[1]}; the kernels need a multiple of {ROW_MULTIPLE}."
+            )
+
+    def _full(self, name: str) -> str:
+        prefix = "" if self.layer is None else f"blk.{self.layer}."
+        return prefix + name + ("" if name in _WITHOUT_SUFFIX else ".weight")
