@@ -17,10 +17,11 @@ examples:
   mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
 
 groups:
-  pack=granite   tier=adaptive|static   workload=languages
+  pack=granite|flash_next|synthetic   tier=adaptive|static   workload=languages
 
 common keys (--cfg job prints them all):
-  pack.path                 a GGUF file, a folder or a Hugging Face id
+  pack.path                 a GGUF file, a folder, a Hugging Face id or hf://owner/repo/file.gguf
+  pack.size, pack.mix       of the synthetic model: small or full; IQ2_XS or UD-IQ4_XS
   device, threads           auto, cuda, cpu or reference; auto or a count
   memory.vram, memory.ram   budgets for experts: auto, 0, 24GiB, 1690slots or 65%
   STRATA_RAM_ADAPT          the most experts to move from the file into RAM per window

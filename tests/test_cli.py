@@ -84,6 +84,7 @@ def sweep(tmp_path_factory, mixed_file):
 def test_a_plain_run_prints_its_answers_and_speed(strata_run):
     [result] = strata_run().results
     assert (result["format"], result["arm"], result["status"], result["lossy"]) == (1, "default", "ok", False)
+    assert result["synthetic"] is False and "synthetic" not in strata_run.out
     assert [(r["name"], r["seed"], len(r["output_ids"])) for r in result["requests"]] == [
         (name, 101, 24) for name in ("en", "ja", "zh", "de")
     ]
@@ -172,6 +173,9 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
         ("pack.path=cut.gguf", "cut.gguf is truncated"),
         ("pack.path=mamba.gguf", "architecture 'mamba' is unsupported"),
         ("-m pack.path=ternary.gguf threads=1,2", "unsupported type TQ2_0"),
+        ("pack=synthetic", "takes no pack.path"),
+        ("pack=flash_next pack.path=null", "This pack needs pack.path"),
+        ("pack=synthetic pack.path=null pack.size=huge", "pack=synthetic has: small, full"),
         ("memory.ram=150%", "impossible budget"),
         ("memory.ram=900TiB", "impossible budget"),
         ("memory.rma=50%", "no config key memory.rma here. Did you mean memory.ram?"),
@@ -253,6 +257,17 @@ def test_a_stopped_sweep_leaves_no_child_and_resumes(strata_run, tmp_path, how):
     finished = [(result["arm"], result["repeat"]) for result in strata_run.results if result["status"] == "ok"]
     assert sorted(finished) == [(f"+tier.fault={fault}", repeat) for fault in ("hang", "none") for repeat in (0, 1)]
     assert strata_run.statuses.count("FINISHED") == 5 and "RUNNING" not in strata_run.statuses
+
+
+def test_a_sweep_stored_without_the_newer_fields_resumes(strata_run):
+    strata_run("repeats=1")
+    stored, [result] = json.loads((strata_run.sweep / "sweep.json").read_text()), strata_run.results
+    pack = stored["arms"][0]["config"]["pack"]
+    del result["synthetic"], stored["jobs"]["default"]["synthetic"], pack["size"], pack["mix"]
+    (strata_run.sweep / "sweep.json").write_text(json.dumps(stored))
+    (strata_run.sweep / "results.jsonl").write_text(json.dumps(result) + "\n")
+    old, new = strata_run(f"resume={strata_run.sweep}", "repeats=2").results
+    assert (new["answer_hash"], new["repeat"], new["synthetic"]) == (old["answer_hash"], 1, False)
 
 
 def test_two_first_runs_share_a_new_store(strata_run):

@@ -31,6 +31,7 @@ class Job:
     ignore_eos: bool
     host: dict[str, Any]
     warnings: list[str]
+    synthetic: bool = False
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Job":

@@ -8,6 +8,7 @@ from strata.engine.sampling import Sampler
 from strata.engine.settings import DEVICES, Wishes
 from strata.errors import StrataError
 from strata.runner.job import make_placement
+from strata.runner.source import Source, read_source
 from strata.runner.workload import Request, read_requests
 from strata.tiers.budget import Budget, parse_bytes
 
@@ -16,6 +17,7 @@ _MAX_THREADS, _MAX_CHUNK, _MAX_CONTEXT = 1024, 1 << 15, 1 << 24
 
 @dataclass(frozen=True)
 class Options:
+    source: Source
     wishes: Wishes
     sampler: Sampler
     requests: list[Request]
@@ -45,7 +47,7 @@ def read_options(config: dict[str, Any]) -> Options:
         if (chunk := config["prefill"]["chunk"]) == "auto"
         else _count("prefill.chunk", chunk, most=_MAX_CHUNK),
     )
-    return Options(wishes, Sampler(**config["sampling"]), read_requests(workload))
+    return Options(read_source(config["pack"]), wishes, Sampler(**config["sampling"]), read_requests(workload))
 
 
 def _choice(key: str, value: str, options: tuple[str, ...]) -> str | None:

@@ -18,18 +18,20 @@ from strata.models import model_of
 from strata.models.model import Model
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
-from strata.pack.sources import locate
+from strata.pack.synthetic.script import is_synthetic
 from strata.runner.compose import Arm
 from strata.runner.host_facts import host_facts
 from strata.runner.job import Job, collecting_warnings
 from strata.runner.options import Options, read_options
+from strata.runner.source import Source
+from strata.runner.workload import encode_requests
 from strata.tiers.budget import start_tiers
 from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)
 _VARIABLES = {"STRATA_RAM_ADAPT", "STRATA_CACHE_DIR"}
 
-OpenModel = Callable[[str], tuple[Pack, Model]]
+OpenModel = Callable[[Source], tuple[Pack, Model]]
 
 
 def prepare(arms: list[Arm]) -> dict[str, Job | StrataError]:
@@ -38,8 +40,8 @@ def prepare(arms: list[Arm]) -> dict[str, Job | StrataError]:
     machine = Machine()
 
     @cache
-    def open_model(source: str) -> tuple[Pack, Model]:
-        pack = Pack(locate(source))
+    def open_model(source: Source) -> tuple[Pack, Model]:
+        pack = Pack(source.file())
         return pack, model_of(pack)
 
     jobs: dict[str, Job | StrataError] = {}
@@ -53,8 +55,8 @@ def prepare(arms: list[Arm]) -> dict[str, Job | StrataError]:
 
 def _job(arm: Arm, options: Options, open_model: OpenModel, machine: Machine) -> Job:
     workload = arm.config["workload"]
-    pack, model = open_model(arm.config["pack"]["path"])
-    prompts = {request.name: request.encode(pack.tokenizer) for request in options.requests}
+    pack, model = open_model(options.source)
+    prompts = encode_requests(options.requests, pack)
     for name, ids in prompts.items():
         _check_prompt(
             name, ids, model, max(workload["max_tokens"], workload["warmup_tokens"]), options.wishes.max_context
@@ -79,6 +81,7 @@ def _job(arm: Arm, options: Options, open_model: OpenModel, machine: Machine) ->
         ignore_eos=workload["ignore_eos"],
         host=host_facts(machine, settings),
         warnings=warnings,
+        synthetic=is_synthetic(pack),
     )
 
 

@@ -30,7 +30,9 @@ def run_process(arm: Arm, job: Job, repeat: int, folder: Path, show_text: bool) 
             env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **arm.environment},
             start_new_session=True,  # Ctrl-C reaches the parent alone, which ends the child and records that
         )
-    result = Result(arm.name, repeat, child.pid, host=job.host, warnings=job.warnings, started=started)
+    result = Result(
+        arm.name, repeat, child.pid, synthetic=job.synthetic, host=job.host, warnings=job.warnings, started=started
+    )
     try:
         child.wait()
     except KeyboardInterrupt:

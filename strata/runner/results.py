@@ -21,6 +21,7 @@ class Result:
     mlflow_run_id: str | None = None
     answer_hash: str | None = None
     lossy: bool = False
+    synthetic: bool = False
     started: float = 0.0  # Unix time
     ended: float = 0.0
     warnings: list[str] = field(default_factory=list)
@@ -28,6 +29,11 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     requests: list[dict[str, Any]] = field(default_factory=list)
     speed_over_time: list[tuple[int, float]] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        """What must stand beside its figures."""
+        return " (synthetic)" if self.synthetic else ""
 
 
 def append_result(path: Path, result: Result) -> None:

@@ -8,7 +8,9 @@ from omegaconf import MISSING
 
 @dataclass
 class PackConfig:
-    path: str = MISSING
+    path: str | None = None
+    size: str | None = None  # these two are the synthetic model's
+    mix: str | None = None
 
 
 @dataclass

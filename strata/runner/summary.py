@@ -42,7 +42,13 @@ def _by_arm(arms: list[str], results: list[Result], lines: box.Box) -> Table:
         answers = "-" if not (finished and baseline) or len(results) == 1 else "same" if len(hashes) == 1 else "differ"
         ratio = f"{speed / baseline_speed:.3f}x" if speed and baseline_speed else "-"
         table.add_row(
-            Text(arm), str(len(finished)), _figure(speed), ratio, _figure(prompt_speed), _figure(reads), answers
+            _name(results, arm),
+            str(len(finished)),
+            _figure(speed),
+            ratio,
+            _figure(prompt_speed),
+            _figure(reads),
+            answers,
         )
     return table
 
@@ -56,7 +62,7 @@ def _by_request(arms: list[str], results: list[Result], lines: box.Box) -> Table
                 _figure(_median((request["metrics"] for request in requests if request["name"] == name), metric))
                 for metric in ("decode_tok_s", "first_token_ms", "file_reads_per_token")
             )
-            table.add_row(Text("" if index else arm), Text(name), *figures)
+            table.add_row("" if index else _name(results, arm), Text(name), *figures)
     return table
 
 
@@ -65,6 +71,10 @@ def _table(lines: box.Box, *headers: str) -> Table:
     for header in headers:
         table.add_column(header, justify="left" if header in ("arm", "request") else "right", overflow="fold")
     return table
+
+
+def _name(results: list[Result], arm: str) -> Text:
+    return Text(arm + next((result.label for result in results if result.arm == arm), ""))
 
 
 def _finished(results: list[Result], arm: str) -> list[Result]:

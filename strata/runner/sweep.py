@@ -85,12 +85,15 @@ class _Runner:
         alone, log = len(self._schedule) == 1, None
         if job := self._sweep.jobs.get(arm.name):
             place = self._folder.next_process_folder()
+            if job.synthetic:
+                _log.info("The model is synthetic: it has Flash-Next's routing statistics, and its text means nothing.")
             if alone:
                 _log.info(f"Running {Path(job.model_path).name} on {job.settings.device}.\n")
             result, log = run_process(arm, job, repeat, place, show_text=alone), place / LOG
         else:
+            now, synthetic = time.time(), arm.config["pack"].get("size") is not None
             result = Result(
-                arm.name, repeat, None, error=self._refusals[arm.name], started=time.time(), ended=time.time()
+                arm.name, repeat, None, error=self._refusals[arm.name], synthetic=synthetic, started=now, ended=now
             )
         self._announce(arm, result)
         try:
@@ -112,7 +115,7 @@ class _Runner:
             speed = result.metrics.get("decode_tok_s")
             number = self._schedule.index((arm, result.repeat)) + 1
             figure = f"{speed:.1f} tok/s" if speed else result.status
-            _log.info(f"[{number}/{len(self._schedule)}] {arm.name} #{result.repeat}: {figure}")
+            _log.info(f"[{number}/{len(self._schedule)}] {arm.name} #{result.repeat}: {figure}{result.label}")
 
     def _close(self, status: str) -> None:
         arms, results, path = [arm.name for arm in self._sweep.arms], self._folder.results, self._folder.path

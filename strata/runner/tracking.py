@@ -54,6 +54,7 @@ class Tracker:
                 return sweep.mlflow_run_id
         host = next((job.host for job in sweep.jobs.values()), {})
         tags = {"sweep": folder.name, "folder": folder, "overrides": " ".join(sweep.overrides), **_host_tags(host)}
+        tags["synthetic"] = any(job.synthetic for job in sweep.jobs.values())
         return self._create_run(f"sweep {folder.name}", started, tags)
 
     def close_sweep(self, sweep: Sweep, status: str, summary: str) -> None:
@@ -69,6 +70,7 @@ class Tracker:
             "sweep": name,
             "answer_hash": result.answer_hash,
             "lossy": result.lossy,
+            "synthetic": result.synthetic,
             "error": result.error,
             "warnings": "\n".join(result.warnings) or None,
             **_host_tags(result.host),

@@ -8,9 +8,13 @@ from typing import Any
 
 from strata.errors import StrataError
 from strata.pack.chat import Message
+from strata.pack.pack import Pack
+from strata.pack.synthetic.script import Script, is_synthetic, script_of
 from strata.pack.tokenizer import Tokenizer
 
 _KINDS = ("prompt", "messages", "text", "ids")
+# What text costs in a large multilingual vocabulary, and what a chat template adds to a message or to the reply.
+_BYTES_PER_TOKEN, _TOKENS_PER_TURN = 4, 5
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,23 @@ class Request:
         if self.messages is not None:
             return tokenizer.encode_chat(self.messages)
         return self.ids if self.ids is not None else tokenizer.encode(self.text or "")
+
+    def stand_in(self, script: Script, index: int, requests: int) -> list[int]:
+        """For the synthetic model: about as many ids as the real one would get, on a topic of the request's own."""
+        if self.ids is not None:
+            return self.ids
+        content = self.text or "".join(message["content"] for message in self.messages or [])
+        turns = len(self.messages) + 1 if self.messages else 0
+        length = -(-len(content.encode()) // _BYTES_PER_TOKEN) + turns * _TOKENS_PER_TURN
+        return script.prompt(index, requests, length, content)
+
+
+def encode_requests(requests: list[Request], pack: Pack) -> dict[str, list[int]]:
+    """Prompt ids by name."""
+    if is_synthetic(pack):
+        script = script_of(pack)
+        return {request.name: request.stand_in(script, i, len(requests)) for i, request in enumerate(requests)}
+    return {request.name: request.encode(pack.tokenizer) for request in requests}
 
 
 def read_requests(workload: dict[str, Any]) -> list[Request]:

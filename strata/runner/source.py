@@ -1,0 +1,47 @@
+"""Where an arm's model comes from: a path of the user's, or the synthetic model's writer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from strata.errors import StrataError
+from strata.pack.sources import locate
+from strata.pack.synthetic.geometry import MIXES, SIZES
+from strata.pack.synthetic.writer import synthetic_file
+
+
+@dataclass(frozen=True)
+class Located:
+    path: str
+
+    def file(self) -> Path:
+        return locate(self.path)
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    size: str
+    mix: str
+
+    def file(self) -> Path:
+        return synthetic_file(self.size, self.mix)
+
+
+Source = Located | Synthetic
+
+
+def read_source(pack: dict[str, Any]) -> Source:
+    path, size, mix = (pack.get(key) for key in ("path", "size", "mix"))
+    if size is None and mix is None:
+        if not path:
+            raise StrataError(
+                "This pack needs pack.path: a GGUF file (any part of a split one), its folder, or "
+                "hf://owner/repo/file.gguf. With no model at hand, pack=synthetic writes a stand-in."
+            )
+        return Located(path)
+    if path:
+        raise StrataError("pack.size and pack.mix belong to pack=synthetic, which takes no pack.path. Give either.")
+    for key, value, options in [("size", size, list(SIZES)), ("mix", mix, list(MIXES))]:
+        if value not in options:
+            raise StrataError(f"pack.{key}={value} is unknown. pack=synthetic has: {', '.join(options)}.")
+    return Synthetic(pack["size"], pack["mix"])
