@@ -46,6 +46,11 @@ def test_three_tiers_with_experts_moving(tmp_path, width, pcie_share):
         assert engine.memory.pinned_bytes > 0
 
 
+def test_a_long_prompt_rounds_differently_and_no_more(tmp_path):
+    with open_engine(tiny_model(tmp_path / "model.gguf"), CUDA) as engine:
+        assert row_errors(forced_logits(engine, IDS, 80), forced_logits(engine, IDS, 1)[79:]).max() < 3e-3
+
+
 def test_pcie_takes_the_ram_tier_off_the_cpu(mixed_file):
     with open_engine(mixed_file, CUDA) as all_in_vram:
         expected = forced_logits(all_in_vram, IDS, PROMPT)

@@ -11,14 +11,14 @@ from strata.backends.cuda.modules import OPTIONS
 from strata.paths import shipped
 
 TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
-TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 10)})
+TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 100)})
 MODULES = [
     ROWS,
     CONVOLVE,
     INDEXER,
     *map(deltanet_module, (16, 128)),
     HANDOFF,
-    *map(attention_module, (8, 64, 256)),
+    *map(attention_module, (8, 64, 256), (2, 16, 16)),
     *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
     *(tiling.module("experts.cu", GATE_WEIGHTS="Q8_0", UP_WEIGHTS="F16", DOWN_WEIGHTS="F32") for tiling in TILINGS),
 ]

@@ -124,6 +124,18 @@ def test_matmul_does_not_hide_a_non_finite_input(twins, poison):
     assert not np.isfinite(ours.values).any()
 
 
+@pytest.mark.parametrize("cols", [96, 416])
+def test_matmul_of_a_long_prompt(twins, settings, cols):
+    """Long enough for tensor cores, with activations far past fp16's range."""
+    arrays = {"x": normal(150, cols), "a": normal(70, cols), "b": normal(133, cols), "c": normal(3, cols)}
+    with twins(arrays, dict.fromkeys("abc", "Q8_0")) as run:
+        for width, scale, i in [(64, 1, 0), (150, 1e5, 1), (75, 1e-2, 2)]:
+            outputs = run(
+                lambda ops, w, s=scale, i=i: ops.matmul(ops.embed(w["x"], s), w["a"], w["b"], w["c"])[i], range(width)
+            )
+            assert_close(outputs, FP16 if settings.device == "cuda" else 2 * INT8)
+
+
 def inputs(ops, w, *names):
     return [ops.embed(w[name], 1) for name in names]
 
@@ -249,6 +261,14 @@ def test_deltanet(twins, shape):
 
     with twins(arrays, states={"state": shape}) as run:
         assert_close_in_every_pass(run, forward, 1e-4)
+
+
+@pytest.mark.parametrize("budgets", [("100%", "0"), ("30%", "100%")], ids="/".join)
+def test_experts_of_a_long_prompt(twins, settings, budgets):
+    logits = normal(300, TINY.experts) + np.linspace(-2, 2, TINY.experts, dtype=np.float32)  # from none to all tokens
+    with twins({"x": normal(300, TINY.width), "logits": logits}, budgets=budgets) as run:
+        for width in (64, 300):
+            assert_close(run(routed_experts(0), range(width)), FP16 if settings.device == "cuda" else INT8)
 
 
 def test_experts_add_a_shared_one(twins, settings):

@@ -44,12 +44,12 @@ def test_with_room_everything_goes_to_the_fastest_tier(decide):
 
 
 def test_an_automatic_budget_shrinks_and_a_given_one_is_refused(decide):
-    _, (_, in_ram, on_file) = decide(8 * MIB)
+    _, (_, in_ram, on_file) = decide(7 * MIB)
     assert in_ram and on_file
     with pytest.raises(
-        StrataError, match=r"Not enough RAM: .*dense weights .*KV cache .*memory\.ram .* 8 MiB are free"
+        StrataError, match=r"Not enough RAM: .*dense weights .*KV cache .*memory\.ram .* 7 MiB are free"
     ):
-        decide(8 * MIB, ram=Budget(100, "%"))
+        decide(7 * MIB, ram=Budget(100, "%"))
 
 
 def test_vram_must_hold_the_experts_beside_everything_else(decide):

@@ -3,24 +3,26 @@
 #include "multiply.cuh"
 #include "split.cuh"
 
+INLINE int first_row() { return (blockIdx.x * WARPS + warp_id()) * ROWS; }
+
 // Calls tile(task, entries, count) for each tile of the entries of this block's task, if it has one.
 template <class Tile>
 INLINE void for_each_tile(const Experts &s, const Split &split, int worker, int rows, Tile tile) {
-    if (blockIdx.y >= split.task_counts[worker] || first_row_of_warp() >= rows) return;
+    if (blockIdx.y >= split.task_counts[worker] || first_row() >= rows) return;
     Task task = split.tasks[worker * s.experts + blockIdx.y];
     for (int first = 0; first < task.count; first += TILE) tile(task, split.entries + task.first + first, min(TILE, task.count - first));
 }
 
 INLINE void store(float *y, int rows, const int32_t *entries, int count, float value) {
-    int row = first_row_of_warp() + row_of_lane();
+    int row = first_row() + row_of_lane();
     if (token_of_lane() < count && row < rows) y[(int64_t)entries[token_of_lane()] * rows + row] = value;
 }
 
-KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, int64_t worker) {
+KERNEL __launch_bounds__(WARPS * WARP, 4) gate_and_up(Experts s, Split split, int64_t worker) {
     for_each_tile(s, split, worker, s.parts[GATE].rows, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
-        float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], input, count);
-        float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], input, count);
+        float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], first_row(), input, count);
+        float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], first_row(), input, count);
         store(split.hidden, s.parts[GATE].rows, entries, count, silu(gate) * up);
     });
 }
@@ -28,6 +30,6 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, int64
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, int64_t worker) {
     for_each_tile(s, split, worker, s.parts[DOWN].rows, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
-        store(s.y, s.parts[DOWN].rows, entries, count, multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], input, count));
+        store(s.y, s.parts[DOWN].rows, entries, count, multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count));
     });
 }

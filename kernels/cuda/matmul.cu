@@ -1,26 +1,17 @@
 // Dense matrices of the format WEIGHTS.
+#include "bands.cuh"
 #include "multiply.cuh"
 
 // Grid: (the bands of rows of one matrix after another, tiles of tokens).
 KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s) {
-    // Constant indices: a variable one would copy the arguments to local memory.
-    Matrix m = s.weights[0];
-    float *y = s.y[0];
-    int band = blockIdx.x;
-#pragma unroll
-    for (int i = 1; i < MATMUL_FANOUT; i++) {
-        int bands = ((int)m.rows + WARPS * ROWS - 1) / (WARPS * ROWS);
-        if (band >= bands) band -= bands, m = s.weights[i], y = s.y[i];
-    }
-    // `multiply` counts rows from block 0, so the matrix is made to start that many rows early.
-    int skipped = (blockIdx.x - band) * WARPS * ROWS, rows = m.rows;
-    m.rows += skipped;
-    if (first_row_of_warp() >= m.rows) return;
+    Band band(s, WARPS * ROWS);
+    int first_row = band.row + warp_id() * ROWS, row = first_row + row_of_lane();
+    if (first_row >= band.m.rows) return;
 
     int first = blockIdx.y * TILE, tokens = min(TILE, (int)s.tokens - first);
-    float sum = multiply<WEIGHTS>(m.data - skipped * m.row_bytes, m, [&](int t) { return s.x + (first + t) * m.cols; }, tokens);
-    int row = first_row_of_warp() + row_of_lane() - skipped;
-    if (token_of_lane() < tokens && row < rows) y[(int64_t)(first + token_of_lane()) * rows + row] = sum;
+    auto input = [&](int t) { return s.x + (first + t) * band.m.cols; };
+    float sum = multiply<WEIGHTS>(band.m.data, band.m, first_row, input, tokens);
+    if (token_of_lane() < tokens && row < band.m.rows) band.y[(first + token_of_lane()) * band.m.rows + row] = sum;
 }
 
 // Grid: tokens.

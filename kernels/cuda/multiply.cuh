@@ -9,18 +9,16 @@
 
 static_assert(ROWS * TILE <= WARP, "each lane keeps one result");
 
-INLINE int first_row_of_warp() { return (blockIdx.x * WARPS + warp_id()) * ROWS; }
-
 // The result that `multiply` returns in this lane, counted from the warp's first row and token.
 INLINE int row_of_lane() { return lane_id() % ROWS; }
 INLINE int token_of_lane() { return lane_id() / ROWS; }
 
 // input(t) points to token t's row of x, for t < tokens.
 template <class Format, class Input>
-INLINE float multiply(const uint8_t *data, const Matrix &m, Input input, int tokens) {
+INLINE float multiply(const uint8_t *data, const Matrix &m, int first_row, Input input, int tokens) {
     const uint8_t *rows[ROWS];
     const float4 *x[TILE];
-    for (int r = 0; r < ROWS; r++) rows[r] = data + min(first_row_of_warp() + r, (int)m.rows - 1) * m.row_bytes;
+    for (int r = 0; r < ROWS; r++) rows[r] = data + min(first_row + r, (int)m.rows - 1) * m.row_bytes;
     for (int t = 0; t < TILE; t++) x[t] = (const float4 *)input(min(t, tokens - 1));
 
     float sums[TILE][ROWS] = {};

@@ -233,5 +233,8 @@ Step = (
 def packed(value: Any) -> bytes:
     """A step as its C struct: 8 bytes for each address, integer and float."""
     if isinstance(value, tuple):
-        return b"".join(map(packed, value))
+        try:
+            return struct.pack(f"{len(value)}q", *value)
+        except struct.error:  # not all are integers
+            return b"".join(map(packed, value))
     return struct.pack("d" if isinstance(value, float) else "q", value)

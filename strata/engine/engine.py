@@ -28,7 +28,7 @@ class Engine:
             self._network = model.load(self._backend, settings.max_context)
             self._windows = {1: self._backend.record(self._all_logits, 1)}
             # Recording compiles and allocates, so that no prompt is timed with that.
-            for width in {MAX_WINDOW // 2, min(settings.chunk, settings.max_context)}:
+            for width in sorted({MAX_WINDOW // 2, MAX_WINDOW, min(settings.chunk, settings.max_context)}):
                 self._backend.record(self._last_logits, width)
             self._resources = resources.pop_all()
         self.position = 0

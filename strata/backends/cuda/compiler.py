@@ -6,6 +6,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.modules import OPTIONS, Module
@@ -22,8 +23,14 @@ def kernel(module: Module, name: str) -> Any:
     return _compiled(module).get_function(name)
 
 
+@functools.lru_cache(16, typed=True)  # the launches of one step share their arguments
+def _by_value(argument: object) -> NDArray[np.void]:
+    """CuPy passes an array of one structured element by value."""
+    data = packed(argument)
+    return np.frombuffer(data, [("words", np.int64, (len(data) // 8,))])
+
+
 def prepare(launch: Launch) -> Callable[[], None]:
     """Compiles now, so that calling the result does nothing but launch on the current stream."""
-    # CuPy passes an array of one structured element by value.
-    structs = [np.frombuffer(data, [("words", np.int64, (len(data) // 8,))]) for data in map(packed, launch.arguments)]
-    return functools.partial(kernel(launch.module, launch.kernel), launch.grid, (launch.threads,), tuple(structs))
+    arguments = tuple(map(_by_value, launch.arguments))
+    return functools.partial(kernel(launch.module, launch.kernel), launch.grid, (launch.threads,), arguments)

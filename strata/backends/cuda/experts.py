@@ -42,16 +42,18 @@ class Split(NamedTuple):
 def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Launch]]:
     """The GPU's own work, and the wait for the host's. Without a doorbell, every expert must be in VRAM."""
     gate, up, down = step.parts
-    tiling = Tiling.of(step.tokens)
+    tiling = Tiling.of(step.tokens, *step.parts)
     module = tiling.module(
         "experts.cu", GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name, DOWN_WEIGHTS=down.format_name
     )
     entries = step.tokens * step.used
     most = min(step.experts, entries)
+    # Enough blocks for an expert with twice the mean number of tokens to take one tile each.
+    sharers = tiling.tiles(2 * entries // step.experts + 1) if tiling.tensor_cores else 1
 
     def compute(worker: int, tasks: int) -> list[Launch]:
         return [
-            Launch(module, kernel, (tiling.bands(rows), tasks), tiling.threads, (step, split, worker))
+            Launch(module, kernel, (tiling.bands(rows), tasks, sharers), tiling.threads, (step, split, worker))
             for kernel, rows in [("gate_and_up", gate.rows), ("down", down.rows)]
         ]
 

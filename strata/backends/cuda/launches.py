@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from strata.backends import steps
 from strata.backends.cuda.modules import Module
+from strata.pack.formats import FORMATS
 
 WARP, THREADS = 32, 256
-_MULTIPLY_WARPS, _ATTENTION_WARPS, _SCORING_BLOCKS = 4, 16, 256
+PROMPT_TOKENS = 64  # from here on a pass has kernels of its own, which round differently
+_MULTIPLY_WARPS, _SCORING_BLOCKS = 4, 256
 
 ROWS, CONVOLVE, INDEXER = Module("rows.cu"), Module("convolve.cu"), Module("indexer.cu", (("THREADS", THREADS),))
 
@@ -20,28 +22,38 @@ class Launch(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The rows and tokens that one warp multiplies."""
+    """The rows and tokens that one block multiplies."""
 
     rows: int
     tokens: int
+    tensor_cores: bool = False
 
     @staticmethod
-    def of(tokens: int) -> "Tiling":
-        return Tiling(2, 1) if tokens == 1 else Tiling(2, 4) if tokens <= 4 else Tiling(4, 8)
+    def of(tokens: int, *matrices: steps.Matrix) -> "Tiling":
+        """Float matrices, the routers among them, keep their precision in a prompt too."""
+        if tokens >= PROMPT_TOKENS and all(FORMATS[matrix.format].block > 1 for matrix in matrices):
+            return Tiling(64, 64, tensor_cores=True)  # as in kernels/cuda/gemm.cuh
+        return Tiling(8, 1) if tokens == 1 else Tiling(8, 4) if tokens <= 4 else Tiling(16, 8)
 
     def module(self, file: str, **formats: str) -> Module:
-        return Module(file, (("ROWS", self.rows), ("TILE", self.tokens), ("WARPS", _MULTIPLY_WARPS), *formats.items()))
+        if self.tensor_cores:
+            return Module(f"prompt_{file}", tuple(formats.items()))
+        shape = {"ROWS": self.rows // _MULTIPLY_WARPS, "TILE": self.tokens, "WARPS": _MULTIPLY_WARPS}
+        return Module(file, tuple((shape | formats).items()))
 
     def bands(self, rows: int) -> int:
-        return _blocks(rows, self.rows * _MULTIPLY_WARPS)
+        return _blocks(rows, self.rows)
+
+    def tiles(self, tokens: int) -> int:
+        return _blocks(tokens, self.tokens)
 
     @property
     def threads(self) -> int:
         return _MULTIPLY_WARPS * WARP
 
 
-def attention_module(head_size: int) -> Module:
-    return Module("attention.cu", (("HEAD_SIZE", head_size), ("WARPS", _ATTENTION_WARPS)))
+def attention_module(head_size: int, warps: int) -> Module:
+    return Module("attention.cu", (("HEAD_SIZE", head_size), ("WARPS", warps)))
 
 
 def deltanet_module(size: int) -> Module:
@@ -86,14 +98,15 @@ def launches_of(step: steps.Step) -> list[Launch]:
         case steps.Combine():
             return [Launch(ROWS, "combine", (_blocks(step.width, THREADS), step.tokens), THREADS, (step,))]
         case steps.Matmul():
-            tiling = Tiling.of(step.tokens)
+            tiling = Tiling.of(step.tokens, step.weights[0])
             module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
-            grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), _blocks(step.tokens, tiling.tokens))
+            grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens))
             return [Launch(module, "matmul", grid, tiling.threads, (step,))]
         case steps.Attention():
-            module = attention_module(step.head_size)
+            warps = 2 if step.tokens >= PROMPT_TOKENS else 16  # a window has few blocks, so each must be wide
+            module = attention_module(step.head_size, warps)
             return [
                 Launch(module, "rotate_and_store", (step.heads, step.tokens), step.head_size, (step,)),
-                Launch(module, "attend", (step.heads, step.tokens), _ATTENTION_WARPS * WARP, (step,)),
+                Launch(module, "attend", (step.heads, step.tokens), warps * WARP, (step,)),
             ]
     raise TypeError(f"no kernel for {type(step).__name__}")

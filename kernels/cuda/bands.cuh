@@ -1,0 +1,20 @@
+// The band of rows that a block has, when the grid's x covers a Matmul's matrices one after another.
+#pragma once
+#include "../steps.h"
+
+struct Band {
+    Matrix m;
+    float *y;
+    int row;  // the first
+
+    __device__ __forceinline__ Band(const Matmul &s, int rows) : m(s.weights[0]), y(s.y[0]) {
+        int band = blockIdx.x;
+        // Constant indices: a variable one would copy the arguments to local memory.
+#pragma unroll
+        for (int i = 1; i < MATMUL_FANOUT; i++) {
+            int bands = ((int)m.rows + rows - 1) / rows;
+            if (band >= bands) band -= bands, m = s.weights[i], y = s.y[i];
+        }
+        row = band * rows;
+    }
+};
