@@ -8,10 +8,11 @@ import pytest
 from strata.backends.cuda.experts import HANDOFF
 from strata.backends.cuda.launches import CONVOLVE, INDEXER, ROWS, Tiling, attention_module, deltanet_module
 from strata.backends.cuda.modules import OPTIONS
+from strata.backends.steps import Matrix
 from strata.paths import shipped
 
 TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
-TILINGS = sorted({Tiling.of(tokens) for tokens in range(1, 100)})
+TILINGS = sorted({Tiling.of(tokens, Matrix(0, 8, rows)) for tokens in range(1, 100) for rows in (1, 10**5)})
 MODULES = [
     ROWS,
     CONVOLVE,

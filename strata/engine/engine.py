@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.ops import MAX_WINDOW, Activation, Ops, Output, Program
+from strata.backends.ops import Activation, Ops, Output, Program
+from strata.backends.shapes import MAX_WINDOW
 from strata.engine.devices import open_device
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
@@ -27,13 +28,14 @@ class Engine:
             self.memory, self.store, self._backend = open_device(model.experts, settings, start, resources)
             self._network = model.load(self._backend, settings.max_context)
             self._windows = {1: self._backend.record(self._all_logits, 1)}
-            # Recording compiles and allocates, so that no prompt is timed with that.
-            for width in sorted({MAX_WINDOW // 2, MAX_WINDOW, min(settings.chunk, settings.max_context)}):
-                self._backend.record(self._last_logits, width)
+            # Recording compiles and allocates. These widths cover every kernel, so no prompt is timed with that.
+            widths = sorted({MAX_WINDOW // 2, MAX_WINDOW, min(settings.chunk, settings.max_context)})
+            self._chunks = {width: self._backend.record(self._last_logits, width) for width in widths}
             self._resources = resources.pop_all()
         self.position = 0
         self._tiers = self.store.tiers.view()
         self._tiers.flags.writeable = False
+        self._layer_starts = np.arange(0, self._tiers.size, model.experts.experts)[:, None, None]
         self._entries = np.zeros(len(Tier), np.int64)  # that decode routed to each tier
         self._window_count = 0
 
@@ -62,7 +64,8 @@ class Engine:
         self._check(tokens)
         for first in range(0, len(tokens), self._settings.chunk):
             chunk = tokens[first : first + self._settings.chunk]
-            output = self._backend.record(self._last_logits, len(chunk))(chunk, self.position)
+            program = self._chunks.get(len(chunk)) or self._backend.record(self._last_logits, len(chunk))
+            output = program(chunk, self.position)
             self.commit(len(chunk))
             yield output
 
@@ -73,8 +76,7 @@ class Engine:
             self.store.swap(incoming, outgoing)
         logits, routed = self._window_program(len(tokens))(tokens, self.position)
         self._placement.observe(routed)
-        served_from = np.take_along_axis(self._tiers, routed.reshape(len(routed), -1), axis=1)
-        self._entries += np.bincount(served_from.ravel(), minlength=len(Tier))
+        self._entries += np.bincount(self._tiers.take(routed + self._layer_starts).ravel(), minlength=len(Tier))
         self._window_count += 1
         return logits
 

@@ -8,7 +8,7 @@ from strata.pack.formats import FORMATS
 
 WARP, THREADS = 32, 256
 PROMPT_TOKENS = 64  # from here on a pass has kernels of its own, which round differently
-_MULTIPLY_WARPS, _SCORING_BLOCKS = 4, 256
+_MULTIPLY_WARPS, _FEW_ROWS, _SCORING_BLOCKS = 4, 4096, 256
 
 ROWS, CONVOLVE, INDEXER = Module("rows.cu"), Module("convolve.cu"), Module("indexer.cu", (("THREADS", THREADS),))
 
@@ -33,7 +33,9 @@ class Tiling(NamedTuple):
         """Float matrices, the routers among them, keep their precision in a prompt too."""
         if tokens >= PROMPT_TOKENS and all(FORMATS[matrix.format].block > 1 for matrix in matrices):
             return Tiling(64, 64, tensor_cores=True)  # as in kernels/cuda/gemm.cuh
-        return Tiling(8, 1) if tokens == 1 else Tiling(8, 4) if tokens <= 4 else Tiling(16, 8)
+        if tokens == 1:  # a row per warp, unless there are rows enough to fill the GPU with two
+            return Tiling(8 if any(matrix.rows > _FEW_ROWS for matrix in matrices) else 4, 1)
+        return Tiling(8, 4) if tokens <= 4 else Tiling(16, 8)
 
     def module(self, file: str, **formats: str) -> Module:
         if self.tensor_cores:
