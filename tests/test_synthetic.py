@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.synthetic_routing import job_of, statistics, trace
+from strata.engine.sampling import Sampler
 from strata.errors import StrataError
 from strata.pack.formats import by_name
 from strata.pack.pack import Pack
@@ -24,12 +26,14 @@ from strata.pack.synthetic.writer import write_model
 from strata.runner.compose import compose_request
 from strata.runner.source import read_source
 from strata.runner.workload import Request, encode_requests
+from tests.models import CPU, REFERENCE, needs_gpu, open_engine, row_errors
+from tests.test_cli import Command
 
 SHALLOW = replace(SIZES["small"], layers=6, ngram_rows=1000)
 MINUTE = replace(SHALLOW, experts=16, vocabulary=1024)
 
 # Of the MINUTE files. Whatever changes them needs a new VERSION, because a cache keeps its file for good.
-DIGESTS = {1: {"IQ2_XS": "cce06fdbe2f9a8f3", "UD-IQ4_XS": "966e67762a661cf1"}}
+DIGESTS = {1: {"IQ2_XS": "e6bd3b734173a05a", "UD-IQ4_XS": "0878a20398841c5f"}}
 
 
 @pytest.fixture(scope="module")
@@ -153,3 +157,52 @@ def test_the_flash_next_preset_yields_to_overrides():
     assert (config["kv"]["max_context"], config["prefill"]["chunk"]) == (16384, "64")
     with pytest.raises(StrataError, match=r"needs pack\.path"):
         read_source(config_of("pack=flash_next")["pack"])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_the_engines_routing_has_the_reported_statistics(shallow, device):
+    job = job_of([f"pack.path={shallow}", f"device={device}", "threads=1", "sampling.temperature=0.7"])
+    for row in statistics(trace(job)):
+        slack = 1.1 if row.name.startswith("file reads") else 1  # six layers are a small sample of the cold tail
+        assert row.low / slack <= row.value <= row.high * slack, row
+
+
+def test_answers_follow_the_script_across_its_end_and_differ_by_seed(shallow):
+    script = script_of(Pack(shallow))
+    length = script.topics * script.steps
+    with open_engine(shallow) as engine:
+        answers = [
+            list(engine.generate([SPELLINGS * (length - 10)], 30, Sampler(temperature), seed))
+            for temperature, seed in [(0, 0), (0.7, 1), (0.7, 2)]
+        ]
+    assert np.array_equal(np.array(answers) // SPELLINGS, [np.arange(-9, 21) % length] * 3)
+    assert len(set(map(tuple, answers))) == 3
+
+
+def test_one_corrupted_expert_fails_the_logits_check(shallow, tmp_path):
+    ids, layer, tolerance = script_of(Pack(shallow)).prompt(0, 1, 8, "text"), 2, 0.05
+
+    def window(path, settings):
+        with open_engine(path, settings) as engine:
+            [chunk] = engine.prefill_chunks(ids)
+            return chunk.values.copy(), chunk.routed.copy()
+
+    expected, routed = window(shallow, REFERENCE)
+    assert row_errors(window(shallow, CPU)[0], expected).max() < tolerance
+
+    down, expert = Pack(shallow).tensors[f"blk.{layer}.ffn_down_exps.weight"], routed[layer, -1, 0]
+    victim, neighbour = (down.rows(int(id) * SHALLOW.width, SHALLOW.width) for id in (expert, expert ^ 1))
+    with shutil.copyfile(shallow, tmp_path / "corrupt.gguf").open("r+b") as file:
+        file.seek(victim.offset)
+        file.write(neighbour.read())
+    assert row_errors(window(tmp_path / "corrupt.gguf", CPU)[0], expected).max() > 2 * tolerance
+
+
+def test_every_record_of_a_run_says_synthetic(shallow, tmp_path):
+    run = Command(tmp_path, shallow)()
+    [result] = run.results
+    assert result["synthetic"] is True and "default (synthetic)" in run.out
+    assert "The model is synthetic" in run.err and "Calibrating" not in run.err
+    child = run.store.get_run(result["mlflow_run_id"]).data.tags
+    assert child["synthetic"] == run.store.get_run(child["mlflow.parentRunId"]).data.tags["synthetic"] == "True"
+    assert [request["text"].split(":")[0] for request in result["requests"]] == [" 0", " 8", " 16", " 24"]

@@ -20,8 +20,8 @@ from strata.pack.synthetic.script import SPELLINGS, Script
 _TOPIC = 0.97
 _DRIFTS = [(0.6, 0.986), (0.95, 0.87)]
 _REDRAWN = 0.14  # of the experts, whose popularity a topic draws anew
-# The noise, 1 in all, is a step's code, which the head reads; a token's own part; and what the blocks add.
-_CODE, _OWN = 0.77, 0.45
+# The noise is a step's code, which the head reads; a token's own part; and what the blocks add.
+_CODE, _OWN = 0.8, 0.62
 _LATENT = math.sqrt(_CODE * _CODE + _OWN * _OWN + sum(size * size for size, _ in _DRIFTS))
 
 # Of the latent dimensions, whose sign changes from one layer's MoE input to the next. It sets lookahead recall.
