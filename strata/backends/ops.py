@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.shapes import MAX_WINDOW as MAX_WINDOW
 from strata.backends.shapes import StateShape
 from strata.pack.experts import ExpertLayout
 from strata.pack.rows import RowTable

@@ -13,8 +13,9 @@ from strata.backends.cuda.launches import Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory
 from strata.backends.host import Calls, Host
 from strata.backends.memory import bytes_at
-from strata.backends.ops import MAX_WINDOW, ExpertStore, Forward, Output, Program
+from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import OpList, RecordingBackend
+from strata.backends.shapes import MAX_WINDOW
 from strata.backends.steps import Combine, Experts
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
