@@ -2,7 +2,7 @@
 
 #include "unpack.h"
 
-enum { L1_BUDGET = 24 << 10, PREFETCH_AHEAD = 2048, CACHE_LINE = 64 };
+enum { L1_BUDGET = 24 << 10, PREFETCH_AHEAD = 2048, CACHE_LINE = 64, INDEXED_AHEAD = 32 };
 
 typedef f32x8 Widen(const uint8_t *row, int column);
 
@@ -66,7 +66,7 @@ INLINE void accumulate(WeightGroup w, Layout layout, int group, const Input *x, 
 }
 
 // A group is unpacked once for all tokens. A stride is a group or a block, whichever is longer.
-INLINE void multiply_blocks(Unpack *unpack, Layout layout, const Matrix *m, const uint8_t *row, int rows,
+INLINE void multiply_blocks(int format, Unpack *unpack, Layout layout, const Matrix *m, const uint8_t *row, int rows,
                             const Input *x, float *const *y, int tokens) {
     int stride = max(GROUP, layout.block), stride_bytes = stride / layout.block * layout.block_bytes;
     int groups = m->cols / GROUP, rest = layout.block < GROUP ? m->cols % GROUP : 0;
@@ -74,12 +74,18 @@ INLINE void multiply_blocks(Unpack *unpack, Layout layout, const Matrix *m, cons
         f32x8 sums[MAX_TILE];
         for (int t = 0; t < tokens; t++) sums[t] = splat(0);
         const uint8_t *block = row;
-        for (int g = 0; g < groups; g += stride / GROUP, block += stride_bytes) {
-            prefetch(block, stride_bytes);
-            accumulate(unpack(block, 0, GROUP), layout, g, x, sums, tokens);
-            if (stride > GROUP) accumulate(unpack(block, 1, GROUP), layout, g + 1, x, sums, tokens);
+        for (int first = 0; first < groups; first += INDEXED_AHEAD) {
+            Indices indices[INDEXED_AHEAD];
+            int count = min(INDEXED_AHEAD, groups - first);
+            for (int g = 0; g < count; g += 2)
+                for (int half = 0; half < 2; half++) find_indices(format, block + g / 2 * stride_bytes, half, &indices[g + half]);
+            for (int g = 0; g < count; g += stride / GROUP, block += stride_bytes) {
+                prefetch(block, stride_bytes);
+                accumulate(unpack(block, 0, GROUP, &indices[g]), layout, first + g, x, sums, tokens);
+                if (stride > GROUP) accumulate(unpack(block, 1, GROUP, &indices[g + 1]), layout, first + g + 1, x, sums, tokens);
+            }
         }
-        if (rest) accumulate(unpack(block, 0, rest), layout, groups, x, sums, tokens);
+        if (rest) accumulate(unpack(block, 0, rest, NULL), layout, groups, x, sums, tokens);
         for (int t = 0; t < tokens; t++) y[t][r] = sum8(sums[t]);
     }
 }
@@ -89,9 +95,9 @@ INLINE void multiply_blocks(Unpack *unpack, Layout layout, const Matrix *m, cons
     static __attribute__((noinline)) void multiply_##name(const Matrix *m, const uint8_t *row, int rows, \
                                                           const Input *x, float *const *y, int tokens) { \
         if (tokens == 1)                                                                                \
-            multiply_blocks(unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, 1);               \
+            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, 1);               \
         else                                                                                            \
-            multiply_blocks(unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, tokens);          \
+            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, tokens);          \
     }
 BLOCK_FORMATS(X)
 #undef X

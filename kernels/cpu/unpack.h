@@ -14,9 +14,19 @@ INLINE f32x8 widen_BF16(const uint8_t *row, int column) {
     return (f32x8)(__builtin_convertvector(tops, u32x8) << 16);
 }
 
+#define X(name, id, ...) ID_##name = id,
+enum { BLOCK_FORMATS(X) };
+#undef X
+
+// A group's grid indices, where they need assembling. find_indices does that well ahead of
+// the unpacker: reading them straight back would stall it.
+typedef struct {
+    u16x16 sixteens[2];
+} Indices;
+
 // Block formats: the group that starts a block, or with `half` = 1 the second one of a block of 256.
 // The row's end may cut it to `columns`. The inputs there are zero, so any finite weights will do.
-typedef WeightGroup Unpack(const uint8_t *block, int half, int columns);
+typedef WeightGroup Unpack(const uint8_t *block, int half, int columns, const Indices *indices);
 
 #ifdef __AVX2__
 
@@ -25,6 +35,8 @@ typedef WeightGroup Unpack(const uint8_t *block, int half, int columns);
 #include "unpack/small_blocks.h"
 
 #else
+
+INLINE void find_indices(int format, const uint8_t *block, int half, Indices *found) {}
 
 INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *block, int half, int columns) {
     WeightGroup w = {0};
@@ -40,7 +52,7 @@ INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *blo
 }
 
 #define X(name, id, ...)                                                                \
-    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, int columns) {     \
+    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, int columns, const Indices *indices) {     \
         return unpack_runs(decode_##name, (Layout){__VA_ARGS__}, block, half, columns); \
     }
 BLOCK_FORMATS(X)

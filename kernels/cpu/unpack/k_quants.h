@@ -16,7 +16,7 @@ INLINE WeightGroup paired_words(const uint8_t *p) {
                           (u32x8)_mm256_shuffle_ps(a, b, 0xaa), (u32x8)_mm256_shuffle_ps(a, b, 0xff)}};
 }
 
-INLINE WeightGroup unpack_Q2_K(const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_Q2_K(const uint8_t *block, int half, int columns, const Indices *indices) {
     WeightGroup w;
     for (int j = 0; j < 4; j++) w.codes[j] = two_bit_plane(block + 16 + 32 * half, j);
     u32x8 both = byte_at(load_16_twice(block), PLACE + 8 * half);
@@ -25,7 +25,7 @@ INLINE WeightGroup unpack_Q2_K(const uint8_t *block, int half, int columns) {
     return w;
 }
 
-INLINE WeightGroup unpack_Q3_K(const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_Q3_K(const uint8_t *block, int half, int columns, const Indices *indices) {
     WeightGroup w = {0};
     for (int j = 0; j < 4; j++) w.codes[j] = two_bit_plane(block + 32 + 32 * half, j) | one_bit_plane(block, half, j) << 2;
     u32x8 low = byte_at(load_8_repeated(block + 96), PLACE) >> 4 * half & 15;
@@ -43,15 +43,15 @@ INLINE WeightGroup unpack_four_bit_plane(const uint8_t *block, int offset, int h
     return w;
 }
 
-INLINE WeightGroup unpack_Q4_K(const uint8_t *block, int half, int columns) { return unpack_four_bit_plane(block, 16, half); }
+INLINE WeightGroup unpack_Q4_K(const uint8_t *block, int half, int columns, const Indices *indices) { return unpack_four_bit_plane(block, 16, half); }
 
-INLINE WeightGroup unpack_Q5_K(const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_Q5_K(const uint8_t *block, int half, int columns, const Indices *indices) {
     WeightGroup w = unpack_four_bit_plane(block, 48, half);
     for (int j = 0; j < 4; j++) w.codes[j] |= one_bit_plane(block + 16, half, j) << 4;
     return w;
 }
 
-INLINE WeightGroup unpack_Q6_K(const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_Q6_K(const uint8_t *block, int half, int columns, const Indices *indices) {
     WeightGroup w = paired_words(block + 64 * half);
     for (int j = 0; j < 4; j++) {
         u32x8 alternating = (u32x8)_mm256_shuffle_epi32((__m256i)w.codes[j], 0xd8);

@@ -19,10 +19,10 @@ INLINE u32x8 word_of_each(Parts parts, int offset) {
     return (u32x8)_mm256_blend_epi32(_mm256_blend_epi32(words[0], words[1], 0x22), _mm256_blend_epi32(words[2], words[3], 0x88), 0xcc);
 }
 
-// The fp16 value at `offset`, 0 or 2, of each part.
 INLINE f32x8 half_of_each(Parts parts, int offset) {
-    __m128i pick = _mm_set1_epi64x(0x0d0c090805040100 + EACH_BYTE(offset));
-    return _mm256_cvtph_ps(_mm_shuffle_epi8(_mm256_castsi256_si128((__m256i)word_of_each(parts, 0)), pick));
+    uint64_t halves = 0;
+    for (int p = 0; p < 4; p++) halves |= (uint64_t)load_u16(parts.at[p] + offset) << 16 * p;
+    return _mm256_cvtph_ps(_mm_set1_epi64x((int64_t)halves));
 }
 
 INLINE WeightGroup unpack_nibbles(Parts parts, int offset) {
@@ -59,7 +59,7 @@ INLINE WeightGroup with_d_and_m(WeightGroup w, Parts parts) {
     return with_d(w, parts);
 }
 
-INLINE WeightGroup unpack_Q8_0(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_Q8_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 34, columns);
     u32x8 bytes[4];
     for (int p = 0; p < 4; p++) bytes[p] = load_32(parts.at[p] + 2);
@@ -68,27 +68,27 @@ INLINE WeightGroup unpack_Q8_0(const uint8_t *blocks, int half, int columns) {
     return with_d(w, parts);
 }
 
-INLINE WeightGroup unpack_Q4_0(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_Q4_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 18, columns);
     return with_d(unpack_nibbles(parts, 2), parts);
 }
 
-INLINE WeightGroup unpack_Q4_1(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_Q4_1(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 20, columns);
     return with_d_and_m(unpack_nibbles(parts, 4), parts);
 }
 
-INLINE WeightGroup unpack_Q5_0(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_Q5_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 22, columns);
     return with_d(unpack_five_bits(parts, 2), parts);
 }
 
-INLINE WeightGroup unpack_Q5_1(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_Q5_1(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 24, columns);
     return with_d_and_m(unpack_five_bits(parts, 4), parts);
 }
 
-INLINE WeightGroup unpack_Q2_0(const uint8_t *first, int half, int columns) {
+INLINE WeightGroup unpack_Q2_0(const uint8_t *first, int half, int columns, const Indices *indices) {
     const uint8_t *second = columns == GROUP ? first + 18 : first;
     u32x8 lanes = in_lane_order((u32x8)_mm256_loadu2_m128i((const void *)(second + 2), (const void *)(first + 2)));
     // The nibbles of two bytes at a time. A nibble times 0x41 has one of its codes at the foot of each byte.
@@ -100,12 +100,12 @@ INLINE WeightGroup unpack_Q2_0(const uint8_t *first, int half, int columns) {
     return with_d(w, (Parts){{first, first, second, second}});
 }
 
-INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 18, columns);
     return with_d(unpack_levels(levels(IQ4_NL_LEVELS), parts, 2), parts);
 }
 
-INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, int columns, const Indices *indices) {
     WeightGroup w = unpack_levels(levels(IQ4_NL_LEVELS), parts_of(block + 8 + 64 * half, 16, GROUP), 0);
     u32x8 part = PART + 4 * half;
     u32x8 low = each(load_u32(block + 4)) >> 4 * part & 15, top = each(load_u32(block)) >> (12 + 2 * part) & 0x30;
@@ -113,7 +113,7 @@ INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, int columns) {
     return w;
 }
 
-INLINE WeightGroup unpack_MXFP4(const uint8_t *blocks, int half, int columns) {
+INLINE WeightGroup unpack_MXFP4(const uint8_t *blocks, int half, int columns, const Indices *indices) {
     Parts parts = parts_of(blocks, 17, columns);
     WeightGroup w = unpack_levels(levels(MXFP4_LEVELS), parts, 1);
     u32x8 e = word_of_each(parts, 0) & 255;
