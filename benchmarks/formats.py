@@ -21,7 +21,7 @@ def weights_per_s(host: Host, format: Format, rows: int, cols: int, tokens: int,
         weights = Matrix(memory.allocate_ram(size), format.id, rows, cols, format.bytes_of(cols))
         # Whichever bytes are scales, these make them finite and keep them clear of the slow subnormals.
         bytes_at(weights.data, size)[:] = random.integers(0x20, 0x78, size, np.uint8)
-        calls = host.calls([Matmul((weights, Matrix(), Matrix()), (address_of(y), 0, 0), address_of(x), tokens)])
+        calls = host.calls([Matmul.of([(weights, address_of(y))], address_of(x), tokens)])
         best, end = float("inf"), time.perf_counter() + seconds
         while (start := time.perf_counter()) < end:
             host.replay(calls)

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata.backends.cuda.launches import Tiling
+from strata.backends.cuda.launches import PROMPT_TOKENS, Tiling
 from strata.engine.devices import open_device
 from strata.pack.experts import ExpertLayout, Part
 from strata.pack.formats import FORMATS, by_name
@@ -31,21 +31,16 @@ def dequantize(type, blocks):
 
 
 @cache
-def random_blocks(type, smallest, largest):
-    """(bytes, weights) of random blocks whose greatest magnitude is in that range.
-
-    Half of them are mostly 0x00 or mostly 0xff, so that whole lanes have extreme codes.
-    """
+def random_blocks(type):
+    """Their bytes, weights and greatest magnitudes. Half are mostly 0x00 or 0xff, for lanes full of extreme codes."""
     format = by_name(type)
     random = np.random.default_rng(format.id)
-    blocks = random.integers(0, 256, (4, 2**19 // format.block, format.block_bytes), np.uint8)
+    blocks = random.integers(0, 256, (4, 2**18 // format.block, format.block_bytes), np.uint8)
     blocks[:2] = np.where(random.random(blocks[:2].shape) < 0.8, np.uint8([0, 255])[:, None, None], blocks[:2])
     blocks = blocks.reshape(-1, format.block_bytes)
     with np.errstate(all="ignore"):
         weights = dequantize(type, blocks)
-    peaks = np.abs(weights).max(axis=1)
-    kept = (smallest <= peaks) & (peaks <= largest)
-    return blocks[kept], weights[kept]
+    return blocks, weights, np.abs(weights).max(axis=1)
 
 
 def exact_inputs(tokens, cols):
@@ -75,10 +70,11 @@ class Bench:
     def floats(self, values):
         return self.store("F32", values.shape, values)
 
-    def random(self, type, shape, peaks=(1 / 32, 1)):
-        """A tensor, and its weights in float64."""
-        blocks, weights = random_blocks(type, *peaks)
-        chosen = np.random.default_rng(next(self.seeds)).integers(0, len(blocks), np.prod(shape) // weights.shape[1])
+    def random(self, type, shape, least=1 / 32, most=1):
+        """A tensor of blocks whose greatest magnitudes are in that range, and its weights in float64."""
+        blocks, weights, peaks = random_blocks(type)
+        fitting = np.flatnonzero((least <= peaks) & (peaks <= most))
+        chosen = np.random.default_rng(next(self.seeds)).choice(fitting, np.prod(shape) // weights.shape[1])
         return self.store(type, shape, blocks[chosen]), weights[chosen].reshape(shape).astype(np.float64)
 
     def open(self, stacks=None):
@@ -122,7 +118,7 @@ def test_tensor_dequantises_q2_0(tmp_path):
 @on_every_kernel
 @pytest.mark.parametrize("type", TYPES)
 def test_embed_decodes_exactly(bench, settings, type):
-    table, weights = bench.random(type, (37, 8192), peaks=(0, np.finfo(np.float32).max))
+    table, weights = bench.random(type, (37, 8192), least=0, most=np.finfo(np.float32).max)
     bench.open()
     [output] = bench.run(lambda ops, table: ops.embed(table, 1), [table], [37])
     flushed = 2.0**-122 if settings.device == "cuda" else 0  # MXFP4's two least scales are subnormal
@@ -147,26 +143,32 @@ def test_experts_of_mixed_types(bench, settings, types):
     width, inner = 512, 256
     shapes = [(EXPERTS, inner, width), (EXPERTS, inner, width), (EXPERTS, width, inner)]
     stacks, (gate, up, down) = zip(*map(bench.random, types, shapes), strict=True)
-    x, logits = exact_inputs(37, width), np.random.default_rng(0).standard_normal((37, EXPERTS), np.float32)
+    x = exact_inputs(PROMPT_TOKENS + 3, width)
+    logits = np.random.default_rng(0).standard_normal((len(x), EXPERTS), np.float32)
     inputs = [bench.floats(x), bench.floats(logits)]
     bench.open(stacks)
-    outputs = bench.run(
-        lambda ops, x, logits: ops.experts(ops.embed(x, 1), ops.route(ops.embed(logits, 1), 0)), inputs, WIDTHS
+    *outputs, prompt = bench.run(
+        lambda ops, x, logits: ops.experts(ops.embed(x, 1), ops.route(ops.embed(logits, 1), 0)),
+        inputs,
+        [*WIDTHS, len(x)],
     )
 
     shares = np.exp(logits) * (logits >= np.sort(logits)[:, [-USED]])
     gates, ups = x @ gate.mT, x @ up.mT  # [experts, tokens, inner]
     each = gates / (1 + np.exp(-gates)) * ups @ down.mT
     expected = np.einsum("te,etw->tw", shares / shares.sum(axis=1, keepdims=True), each)
-    # The CPU rounds the input of `down` to int8.
-    assert row_errors(outputs[-1], expected).max() < (1e-5 if settings.device == "cuda" else 2e-2)
+    # The CPU rounds the input of `down` to int8, and the GPU a long prompt's operands to fp16.
+    limit, prompt_limit = (1e-5, 4e-3) if settings.device == "cuda" else (2e-2, 2e-2)
+    assert row_errors(outputs[-1], expected[: WIDTHS[-1]]).max() < limit
+    assert row_errors(prompt, expected).max() < prompt_limit
     assert_same_at_every_width(outputs)
 
 
+@pytest.mark.parametrize("tokens", [2, PROMPT_TOKENS])
 @pytest.mark.parametrize("types", TRIPLES, ids="-".join)
-def test_every_format_compiles_for_cuda(nvrtc, types):  # noqa: F811
+def test_every_format_compiles_for_cuda(nvrtc, types, tokens):  # noqa: F811
     macros = dict(zip(["GATE_WEIGHTS", "UP_WEIGHTS", "DOWN_WEIGHTS"], types, strict=True))
-    status, log = compile_source(nvrtc, Tiling.of(2).module("experts.cu", **macros).source())
+    status, log = compile_source(nvrtc, Tiling.of(tokens).module("experts.cu", **macros).source())
     assert status == 0, log
 
 

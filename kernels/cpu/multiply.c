@@ -66,6 +66,7 @@ INLINE void accumulate(WeightGroup w, Layout layout, int group, const Input *x, 
 }
 
 // A group is unpacked once for all tokens. A stride is a group or a block, whichever is longer.
+// Only formats with blocks of 256 have indices to find.
 INLINE void multiply_blocks(int format, Unpack *unpack, Layout layout, const Matrix *m, const uint8_t *row, int rows,
                             const Input *x, float *const *y, int tokens) {
     int stride = max(GROUP, layout.block), stride_bytes = stride / layout.block * layout.block_bytes;
@@ -90,14 +91,14 @@ INLINE void multiply_blocks(int format, Unpack *unpack, Layout layout, const Mat
     }
 }
 
-// A function per format, because one for all would take the compiler far longer.
-#define X(name, id, ...)                                                                                \
+// A function per format, so that no format's loop shares registers or a stack frame with another's.
+#define X(name, id, ...)                                                                                 \
     static __attribute__((noinline)) void multiply_##name(const Matrix *m, const uint8_t *row, int rows, \
                                                           const Input *x, float *const *y, int tokens) { \
-        if (tokens == 1)                                                                                \
-            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, 1);               \
-        else                                                                                            \
-            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, tokens);          \
+        if (tokens == 1)                                                                                 \
+            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, 1);            \
+        else                                                                                             \
+            multiply_blocks(id, unpack_##name, (Layout){__VA_ARGS__}, m, row, rows, x, y, tokens);       \
     }
 BLOCK_FORMATS(X)
 #undef X

@@ -51,9 +51,9 @@ INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *blo
     return w;
 }
 
-#define X(name, id, ...)                                                                \
-    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, int columns, const Indices *indices) {     \
-        return unpack_runs(decode_##name, (Layout){__VA_ARGS__}, block, half, columns); \
+#define X(name, id, ...)                                                                                    \
+    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, int columns, const Indices *indices) { \
+        return unpack_runs(decode_##name, (Layout){__VA_ARGS__}, block, half, columns);                     \
     }
 BLOCK_FORMATS(X)
 #undef X
