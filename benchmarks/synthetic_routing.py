@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from strata.backends.ops import Activation, Ops, Routing, Weight
 from strata.engine.engine import Engine
+from strata.engine.machine import Machine
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
@@ -192,7 +193,8 @@ def _simulate(
 
 def job_of(overrides: list[str]) -> Job:
     pack = [] if any(override.startswith("pack.path=") for override in overrides) else ["pack=synthetic"]
-    [job] = prepare(compose_request([*pack, "workload.max_tokens=600", *overrides], multirun=False).arms).values()
+    request = compose_request([*pack, "workload.max_tokens=600", *overrides], multirun=False)
+    [job] = prepare(request.arms, Machine()).values()
     if isinstance(job, StrataError):
         raise job
     if not job.synthetic or job.max_tokens < max(DISTINCT):

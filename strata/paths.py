@@ -14,9 +14,14 @@ def shipped(folder: str) -> Path:
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
+def user_path(text: str) -> Path:
+    """Absolute, with links left as they are. A `~name` that is no user stays part of the path."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises)
+
+
 def cache_dir() -> Path:
     if chosen := os.environ.get("STRATA_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata"
 
 

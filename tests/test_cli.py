@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,9 @@ from mlflow import MlflowClient
 
 from benchmarks.random_model import Shape
 from benchmarks.runs import COMMAND
+from strata.engine.machine import Machine
+from strata.runner.compose import compose_request
+from strata.runner.prepare import prepare
 from tests.models import tiny_model
 
 CONTRACT_METRICS = {
@@ -125,7 +130,7 @@ def test_mlflow_has_a_parent_and_a_child_per_process(sweep):
     assert sweep.statuses == ["FINISHED"] * 9
     result, store = sweep.results[1], sweep.store
     run = store.get_run(result["mlflow_run_id"])
-    assert run.info.run_name == "STRATA_RAM_ADAPT=8 #0"
+    assert run.info.run_name == "8 #0 STRATA_RAM_ADAPT=8"
     assert store.get_run(run.data.tags["mlflow.parentRunId"]).data.tags["sweep"] == sweep.sweep.name
     assert run.data.params.items() >= {"STRATA_RAM_ADAPT": "8", "memory.ram": "65%", "tier.ram_moves": "8"}.items()
     assert run.data.metrics.items() >= result["metrics"].items()
@@ -186,6 +191,9 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
         ("tier.decay=2", "decay from 0 to 1"),
         ("threads=1,2", "Add -m"),
         ("kv.max_context=100", "exceeds kv.max_context=100"),
+        ("+hydra.job.env_set.STRATA_RAM_ADAPT=8", "Set the key STRATA_RAM_ADAPT itself"),
+        ("pack.path=~nobody-at-all/m.gguf", "does not exist"),
+        ("runs=what?", "cannot hold ?"),
         ("hydra.run.dir=x", "has no effect"),
         ("resume=.", "not a sweep's folder"),
     ],
@@ -268,6 +276,32 @@ def test_a_sweep_stored_without_the_newer_fields_resumes(strata_run):
     (strata_run.sweep / "results.jsonl").write_text(json.dumps(result) + "\n")
     old, new = strata_run(f"resume={strata_run.sweep}", "repeats=2").results
     assert (new["answer_hash"], new["repeat"], new["synthetic"]) == (old["answer_hash"], 1, False)
+
+
+def test_resume_notices_a_changed_model_and_another_host(strata_run, tmp_path, mixed_file):
+    model = shutil.copy(mixed_file, tmp_path / "model.gguf")
+    plan = strata_run(f"pack.path={model}").sweep / "sweep.json"
+    plan.write_text(plan.read_text().replace('"cpu": "', '"cpu": "an older '))
+    with Path(model).open("r+b") as file:
+        file.seek(-5000, os.SEEK_END)
+        file.write(b"\0")
+    first, second = strata_run(f"resume={plan.parent}", "repeats=2", defaults=False, status=1).results
+    assert "has changed since this sweep began" in second["error"]
+    assert second["host"] == first["host"] and "cpu changed" in second["warnings"][0]
+
+
+def test_arms_share_their_automatic_budgets(mixed_file):
+    overrides = [f"pack.path={mixed_file}", "device=cpu", "prefill.chunk=8,4096", "tier.swaps=3"]
+    small, large = prepare(compose_request(overrides, multirun=True).arms, Machine()).values()
+    assert small.settings == replace(large.settings, chunk=8)
+    assert "tier.swaps has no effect" in small.warnings[0]
+
+
+def test_a_request_past_the_trained_context_is_warned_about(tmp_path):
+    paths = [tiny_model(tmp_path / f"模型{n}.gguf", metadata={"granitemoe.context_length": n}) for n in (64, 4096)]
+    arms = compose_request([f"pack.path={paths[0]},{paths[1]}", "device=cpu"], multirun=True).arms
+    short, long = prepare(arms, Machine()).values()
+    assert "past the 64 tokens" in short.warnings[0] and not long.warnings
 
 
 def test_two_first_runs_share_a_new_store(strata_run):

@@ -22,14 +22,13 @@ def gpu(free):
 
 @pytest.fixture
 def decide(mixed_file):
-    pack = Pack(mixed_file)
-    model, ranking = model_of(pack), np.arange(48)
+    model, ranking = model_of(Pack(mixed_file)), np.arange(48)
 
     def decide(free_ram=1 << 30, gpu="CuPy is not installed", **wishes):
         machine = SimpleNamespace(
             available_ram=free_ram, total_ram=32 << 30, cores=6, gpu=gpu, pool_rate=lambda *_: 30e9
         )
-        settings = resolve(Wishes(max_context=64, chunk=8, **wishes), pack, model, ranking, machine)
+        settings = resolve(Wishes(max_context=64, chunk=8, **wishes), model, ranking, machine)
         tiers = start_tiers(model.experts, ranking, settings.vram, settings.ram)
         return settings, [int((tiers == tier).sum()) for tier in Tier]
 
@@ -71,5 +70,6 @@ def test_asking_for_cuda_never_falls_back_to_the_cpu(decide):
 
 
 def test_settings_without_effect_are_warned_about(decide, caplog):
-    decide(ram=Budget(1000, "bytes"), pcie_share=0.5)
+    decide(ram=Budget(1000, "bytes"), pcie_share=0.5, vram_reserve=0)
+    assert "vram_reserve has no effect" in caplog.text
     assert "smaller than one expert" in caplog.text and "pcie_share has no effect" in caplog.text

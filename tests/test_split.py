@@ -55,6 +55,7 @@ def test_a_split_gives_the_whole_files_logits_from_every_tier(mixed_file, tmp_pa
 
 def test_any_part_or_the_folder_opens_the_same_pack(parts):
     (parts[0].parent / "mmproj-F16.gguf").touch()
+    (parts[0].parent.parent / "mmproj-F32.gguf").touch()
     (link := parts[0].parent.with_name("favourite")).symlink_to(parts[1])
     packs = [open_model(source) for source in [*parts, link, parts[0].parent, parts[0].parent.parent]]
     assert {(pack.path, pack.fingerprint) for pack in packs} == {(parts[0], packs[0].fingerprint)}

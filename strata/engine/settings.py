@@ -12,7 +12,6 @@ from strata.engine.footprint import footprint
 from strata.engine.machine import Gpu, Machine
 from strata.errors import StrataError
 from strata.models.model import Model
-from strata.pack.pack import Pack
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
 from strata.tiers.residency import Tier
 from strata.tiers.spares import spare_bytes
@@ -52,25 +51,43 @@ class Settings:
     chunk: int = 512
 
 
-def resolve(wishes: Wishes, pack: Pack, model: Model, ranking: NDArray[np.intp], machine: Machine) -> Settings:
-    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks."""
+def refuse_impossible(wishes: Wishes, machine: Machine) -> None:
+    """What this machine cannot do with any model."""
     gpu = _choose_gpu(wishes.device, machine)
+    _choose_simd(wishes.simd)
+    for key, wish, card in [("memory.vram", wishes.vram, gpu), ("memory.ram", wishes.ram, None)]:
+        name, total = ("VRAM", card.total_bytes) if card else ("RAM", machine.total_ram)
+        if wish and wish.unit == "bytes" and wish.amount > total:
+            raise StrataError(
+                f"{key} is an impossible budget: it asks for {_mib(wish.amount)}, "
+                f"and this machine has {_mib(total)} of {name}."
+            )
+
+
+def resolve(wishes: Wishes, model: Model, ranking: NDArray[np.intp], machine: Machine) -> Settings:
+    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks."""
+    refuse_impossible(wishes, machine)
+    gpu = _choose_gpu(wishes.device, machine)
+    if not gpu and wishes.device is None:
+        _log.info(f"device=auto chose the CPU: {machine.gpu}.")
     threads, simd, chunk = wishes.threads or machine.cores, _choose_simd(wishes.simd), wishes.chunk or Settings.chunk
     layout = model.experts
-    ram = _Ledger("RAM", machine.available_ram, machine.total_ram)
+    ram = _Ledger("RAM", machine.available_ram)
     ram.parts["spare slots"] = spare_bytes(layout, on_file=ranking.size)
-    vram = _Ledger("VRAM", gpu.free_bytes, gpu.total_bytes) if gpu else ram
+    vram = _Ledger("VRAM", gpu.free_bytes) if gpu else ram
     vram.parts |= footprint(model, wishes.max_context, chunk)
     if gpu:
         vram.parts["PCIe staging"] = min(STAGING_SLOTS, layout.experts) * int(layout.slot_bytes.max())
         vram.parts["memory.vram_reserve"] = wishes.vram_reserve
+    elif wishes.vram_reserve != Wishes.vram_reserve:
+        _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
 
     vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")
     in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
-    vram.charge("memory.vram", wishes.vram, tier_bytes(layout, in_vram, Tier.VRAM))
+    vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
     ram_budget = wishes.ram or Budget(ram.room(min(_RAM_HEADROOM, machine.available_ram // 4)), "bytes")
     tiers = start_tiers(layout, ranking, vram_budget, ram_budget)
-    ram.charge("memory.ram", wishes.ram, tier_bytes(layout, tiers, Tier.RAM))
+    ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
 
     for key, wish, tier in [("memory.vram", wishes.vram, Tier.VRAM), ("memory.ram", wishes.ram, Tier.RAM)]:
         if wish and wish.amount and not (tiers == tier).any():
@@ -99,7 +116,6 @@ def _choose_gpu(device: str | None, machine: Machine) -> Gpu | None:
             f"device=cuda has no GPU to use: {machine.gpu}. Install strata with the extra that suits the "
             "driver (cuda12 or cuda13), or set device=cpu."
         )
-    _log.info(f"device=auto chose the CPU: {machine.gpu}.")
     return None
 
 
@@ -112,19 +128,14 @@ def _choose_simd(simd: str | None) -> str:
 class _Ledger:
     """What one kind of memory has to hold."""
 
-    def __init__(self, name: str, free: int, total: int) -> None:
-        self._name, self._free, self._total = name, free, total
+    def __init__(self, name: str, free: int) -> None:
+        self._name, self._free = name, free
         self.parts: dict[str, int] = {}
 
     def room(self, headroom: int = 0) -> int:
         return max(0, self._free - headroom - sum(self.parts.values()))
 
-    def charge(self, key: str, wish: Budget | None, expert_bytes: int) -> None:
-        if wish and wish.unit == "bytes" and wish.amount > self._total:
-            raise StrataError(
-                f"{key} is an impossible budget: it asks for {_mib(wish.amount)}, "
-                f"and this machine has {_mib(self._total)} of {self._name}."
-            )
+    def charge(self, key: str, expert_bytes: int) -> None:
         self.parts[f"experts in {key}"] = expert_bytes
         if (needed := sum(self.parts.values())) > self._free:
             parts = ", ".join(f"{name} {_mib(size)}" for name, size in self.parts.items())

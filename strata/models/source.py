@@ -1,7 +1,8 @@
 """A pack as the layers read it: tensors by their short names, checked against what the kernels take."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from strata.backends.shapes import MAX_EXPERTS, MAX_USED, ROW_MULTIPLE
 from strata.models.model import Floats
@@ -61,12 +62,11 @@ class Source:
         return [stack.rows(sum(counts[:index]), count) for index, count in enumerate(counts)]
 
     def row(self, name: str, cols: int) -> Tensor:
-        """A matrix of one row, which files store with one dimension or two."""
-        stored = self.pack.tensors.get(self._full(name))
-        return self.pack.tensor(self._full(name), *[1] * bool(stored and len(stored.shape) == 2), cols).rows(0, 1)
+        """A matrix of one row."""
+        return replace(self._flat(name, cols), shape=(1, cols))
 
     def vector(self, name: str, size: int, divisor: float = 1.0) -> Floats:
-        return Floats(self.pack.tensor(self._full(name), size), lambda values: values / divisor)
+        return Floats(self._flat(name, size), lambda values: values.ravel() / divisor)
 
     def taps(self, name: str, channels: int, taps: int) -> Floats:
         """A depthwise convolution's weights, as [taps, channels]."""
@@ -82,6 +82,12 @@ class Source:
         for part in parts[0]:
             self._check_rows(part.first)
         return ExpertLayout(parts, experts, used)
+
+    def _flat(self, name: str, size: int) -> Tensor:
+        """`size` values in any shape, as llama.cpp takes them."""
+        stored = self.pack.tensors.get(self._full(name))
+        shape = stored.shape if stored and math.prod(stored.shape) == size else (size,)
+        return self.pack.tensor(self._full(name), *shape)
 
     def _check_rows(self, tensor: Tensor) -> None:
         if tensor.shape[1] % ROW_MULTIPLE:

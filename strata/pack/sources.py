@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strata.errors import StrataError
 from strata.pack.split import part_paths
-from strata.paths import cached
+from strata.paths import cached, user_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILE = re.compile(rf"hf://({_HUB_ID.pattern})/((?:[^/.][^/]*/)*[^/]+\.gguf)")
@@ -20,7 +20,7 @@ def locate(source: str) -> Path:
     """
     if source.startswith("hf://"):
         return _on_hub(source)
-    path = Path(source).expanduser().absolute()  # not resolved: the parts of a split are found by their links' names
+    path = user_path(source)  # not resolved: the parts of a split are found by their links' names
     if path.is_file():
         return path
     if path.is_dir():
@@ -48,6 +48,8 @@ def _in_folder(folder: Path) -> Path:
     if not models and not any(folder.glob("*.safetensors")):
         # Repositories keep a split model in a folder of its own, and Hugging Face's cache adds two levels.
         models = _models(folder, "*/*.gguf", "snapshots/*/*.gguf", "snapshots/*/*/*.gguf")
+    if not models and not (folder / "config.json").exists():
+        models = sorted(folder.glob("[!.]*.gguf"))[:1]  # only companions: opening one says what it is
     if len(models) == 1:
         return models[0]
     if models:
@@ -66,7 +68,7 @@ def _models(folder: Path, *patterns: str) -> list[Path]:
     """One file of each model: of a split one, the first part that is there."""
     files = sorted(file for pattern in patterns for file in folder.glob(pattern) if not file.name.startswith("."))
     models: dict[Path, Path] = {}
-    for file in [file for file in files if not _COMPANION.search(file.name)] or files:
+    for file in [file for file in files if not _COMPANION.search(file.name)]:
         models.setdefault(part_paths(file)[0], file)
     return list(models.values())
 

@@ -31,7 +31,7 @@ _PR_SET_PDEATHSIG = 1
 def run_job(job: Job) -> dict[str, Any]:
     start = time.perf_counter()
     pack = Pack(Path(job.model_path))
-    if pack.fingerprint != job.fingerprint:
+    if pack.stamp != job.model_stamp:
         raise StrataError(f"{pack.path} has changed since this sweep began. Start a new sweep.")
     model, tokenizer = model_of(pack), pack.tokenizer
     ranking = Profile.load(Path(job.profile_path), model.experts.shape).ranking()

@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
-from strata.paths import shipped
+from strata.paths import shipped, user_path
 from strata.runner.schema import SWEEP_KEYS, AdaptiveConfig, Config
 
 _ROUNDS_OF_A_SWEEP = 4
@@ -100,8 +100,8 @@ def compose_request(overrides: list[str], multirun: bool, config_dir: Path | Non
         names_arms=not choices.keys() <= set(SWEEP_KEYS),
         multirun=multirun,
         repeats=sweep["repeats"],
-        resume=Path(sweep["resume"]).expanduser().absolute() if sweep["resume"] else None,
-        runs=Path(sweep["runs"]).expanduser().absolute(),
+        resume=user_path(sweep["resume"]) if sweep["resume"] else None,
+        runs=user_path(sweep["runs"]),
     )
 
 
@@ -128,7 +128,9 @@ def _parse(text: str) -> Override:
         return parser.parse_overrides([text])[0]
     except HydraException as error:
         if equals and key in ("pack.path", "workload.path", "resume", "runs"):
-            return parser.parse_overrides([f"{key}={_quoted(value)}"])[0]  # a path in another script, say
+            # Hydra wants quotes around a path in another script, say.
+            paths = [value] if user_path(value).exists() else value.split(",")
+            return parser.parse_overrides([f"{key}={','.join(map(_quoted, paths))}"])[0]
         raise StrataError(f"Cannot read `{text}`. An override looks like key=value, and a sweep key=a,b.") from error
 
 
@@ -150,6 +152,9 @@ def _resolved(composed: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
     checked = OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(own))
     config = OmegaConf.to_object(checked)
     assert isinstance(config, Config)
+    for name in composed.hydra.job.env_set:
+        if hasattr(config, name):
+            raise StrataError(f"hydra.job.env_set.{name} would have no effect. Set the key {name} itself.")
     return asdict(config), {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
 
 

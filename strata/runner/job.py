@@ -19,7 +19,7 @@ from strata.tiers.budget import Budget
 @dataclass(frozen=True)
 class Job:
     model_path: str
-    fingerprint: str
+    model_stamp: str
     profile_path: str
     settings: Settings
     tier: dict[str, Any]

@@ -62,8 +62,9 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
     totals["demand_reads"] = totals["file_reads"] - totals["prefetch_reads"] - totals["promotion_reads"]
     per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "skipped"]
     per_token += [name for name in totals if name.endswith("_ms")]
-    return metrics | {
-        "decode_tok_s": len(token_s) / sum(token_s),
+    return {
+        "decode_tok_s": len(token_s) / sum(token_s),  # first, which makes it the one that MLflow plots
+        **metrics,
         "token_ms_p50": 1e3 * float(np.percentile(token_s, 50)),
         "token_ms_p99": 1e3 * float(np.percentile(token_s, 99)),
         "tokens_per_window": len(token_s) / totals["windows"],

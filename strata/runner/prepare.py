@@ -1,10 +1,8 @@
 """Turns arms into jobs: fetches and checks the model, tokenises, calibrates, and settles what is automatic."""
 
 import logging
-import os
-from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,64 +10,78 @@ from numpy.typing import NDArray
 from strata.engine.calibration import profile_path
 from strata.engine.engine import check_tokens
 from strata.engine.machine import Machine
-from strata.engine.settings import resolve
+from strata.engine.settings import Wishes, refuse_impossible, resolve
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.models.model import Model
+from strata.pack.experts import ExpertLayout
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.synthetic.script import is_synthetic
 from strata.runner.compose import Arm
 from strata.runner.host_facts import host_facts
+from strata.runner.idle import idle_settings
 from strata.runner.job import Job, collecting_warnings
 from strata.runner.options import Options, read_options
 from strata.runner.source import Source
 from strata.runner.workload import encode_requests
 from strata.tiers.budget import start_tiers
-from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)
-_VARIABLES = {"STRATA_RAM_ADAPT", "STRATA_CACHE_DIR"}
-
-OpenModel = Callable[[Source], tuple[Pack, Model]]
+_IDENTITY = ("name", "cpu", "cores", "gpu", "strata", "git_commit", "git_dirty")  # among the host's facts
 
 
-def prepare(arms: list[Arm]) -> dict[str, Job | StrataError]:
+@dataclass(frozen=True)
+class _Draft:
+    """A job before its automatic budgets have been matched to the other arms'."""
+
+    arm: Arm
+    wishes: Wishes
+    job: Job
+    layout: ExpertLayout
+    ranking: NDArray[np.intp]
+
+
+def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
     """A bad value in any arm stops all. An arm that cannot run on this model or machine gets its error instead."""
     options = [read_options(arm.config) for arm in arms]
-    machine = Machine()
 
     @cache
     def open_model(source: Source) -> tuple[Pack, Model]:
         pack = Pack(source.file())
         return pack, model_of(pack)
 
-    jobs: dict[str, Job | StrataError] = {}
-    for arm, arm_options in zip(arms, options, strict=True):
+    drafts, jobs = [], dict[str, Job | StrataError]()
+    for arm, own in zip(arms, options, strict=True):
         try:
-            jobs[arm.name] = _job(arm, arm_options, open_model, machine)
+            refuse_impossible(own.wishes, machine)
+            drafts.append(_draft(arm, own, *open_model(own.source), machine))
         except StrataError as error:
             jobs[arm.name] = error
-    return jobs
+    return jobs | {draft.arm.name: _finish(draft, drafts) for draft in drafts}
 
 
-def _job(arm: Arm, options: Options, open_model: OpenModel, machine: Machine) -> Job:
+def rehost(job: Job, machine: Machine) -> Job:
+    """A stored job, with the facts of the machine and the code that will run it now."""
+    host = host_facts(machine, job.settings)
+    changed = ", ".join(key for key in _IDENTITY if host.get(key) != job.host.get(key))
+    warnings = [f"The host's {changed} changed since this sweep last ran, so its rounds may not compare."]
+    return replace(job, host=host, warnings=job.warnings + warnings * bool(changed))
+
+
+def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machine) -> _Draft:
     workload = arm.config["workload"]
-    pack, model = open_model(options.source)
     prompts = encode_requests(options.requests, pack)
-    for name, ids in prompts.items():
-        _check_prompt(
-            name, ids, model, max(workload["max_tokens"], workload["warmup_tokens"]), options.wishes.max_context
-        )
-
-    profile = profile_path(pack, model, machine.cores)
-    ranking = Profile.load(profile, model.experts.shape).ranking()
+    new_tokens = max(workload["max_tokens"], workload["warmup_tokens"])
     with collecting_warnings() as warnings:
-        settings = resolve(options.wishes, pack, model, ranking, machine)
-        _warn_of_idle_settings(arm.config, start_tiers(model.experts, ranking, settings.vram, settings.ram))
-    return Job(
+        for name, ids in prompts.items():
+            _check_prompt(name, ids, new_tokens, options.wishes.max_context, pack, model)
+        profile = profile_path(pack, model, options.wishes.threads or machine.cores)
+        ranking = Profile.load(profile, model.experts.shape).ranking()
+        settings = resolve(options.wishes, model, ranking, machine)
+    job = Job(
         model_path=str(pack.path),
-        fingerprint=pack.fingerprint,
+        model_stamp=pack.stamp,
         profile_path=str(profile),
         settings=settings,
         tier=arm.config["tier"],
@@ -83,9 +95,22 @@ def _job(arm: Arm, options: Options, open_model: OpenModel, machine: Machine) ->
         warnings=warnings,
         synthetic=is_synthetic(pack),
     )
+    return _Draft(arm, options.wishes, job, model.experts, ranking)
 
 
-def _check_prompt(name: str, ids: list[int], model: Model, new_tokens: int, max_context: int) -> None:
+def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
+    """Arms of one model and device get the smallest of their automatic budgets, or a swept chunk would sweep it too."""
+    job, settings = draft.job, draft.job.settings
+    peers = [d for d in drafts if (d.job.model_path, d.job.settings.device) == (job.model_path, settings.device)]
+    for tier in ("vram", "ram"):
+        if getattr(draft.wishes, tier) is None:
+            automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.wishes, tier) is None]
+            settings = replace(settings, **{tier: min(automatic, key=lambda budget: budget.amount)})
+    idle = idle_settings(draft.arm.config, start_tiers(draft.layout, draft.ranking, settings.vram, settings.ram))
+    return replace(job, settings=settings, warnings=[*dict.fromkeys(job.warnings), *idle])
+
+
+def _check_prompt(name: str, ids: list[int], new_tokens: int, max_context: int, pack: Pack, model: Model) -> None:
     try:
         check_tokens(ids, model.vocabulary)
     except StrataError as error:
@@ -95,20 +120,5 @@ def _check_prompt(name: str, ids: list[int], model: Model, new_tokens: int, max_
             f"Request {name} has {len(ids):,} prompt tokens and up to {new_tokens:,} new ones, which exceeds "
             f"kv.max_context={max_context}. Raise that, or lower workload.max_tokens."
         )
-
-
-def _warn_of_idle_settings(config: dict[str, Any], tiers: NDArray[np.uint8]) -> None:
-    if moves := config["STRATA_RAM_ADAPT"]:
-        if config["tier"].get("ram_moves") != moves:
-            _log.warning(
-                f"STRATA_RAM_ADAPT={moves} has no effect: this tier policy does not use it. Use tier=adaptive."
-            )
-        elif not (tiers == Tier.FILE).any():
-            _log.warning(f"STRATA_RAM_ADAPT={moves} has no effect: there is no file tier. Lower memory.ram.")
-        elif not (tiers == Tier.RAM).any():
-            _log.warning(f"STRATA_RAM_ADAPT={moves} has no effect: RAM holds no expert. Raise memory.ram.")
-    sampling = config["sampling"]
-    if sampling["temperature"] == 0 and (sampling["top_k"] or sampling["top_p"] < 1):
-        _log.warning("sampling.top_k and sampling.top_p have no effect while sampling.temperature is 0.")
-    for name in sorted(name for name in os.environ.keys() - _VARIABLES if name.startswith("STRATA_")):
-        _log.warning(f"The environment variable {name} has no effect: strata does not know it.")
+    if len(ids) + new_tokens > (trained := pack.count("context_length", max_context)):
+        _log.warning(f"Request {name} may run past the {trained:,} tokens that the model was trained on.")

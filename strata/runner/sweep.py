@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from strata.engine.machine import Machine
 from strata.errors import StrataError
 from strata.runner.compose import Arm, SweepRequest, flatten
 from strata.runner.folder import Sweep, SweepFolder
 from strata.runner.job import Job
-from strata.runner.prepare import prepare
+from strata.runner.prepare import prepare, rehost
 from strata.runner.process import LOG, run_process
 from strata.runner.results import Result
+from strata.runner.schema import Config
 from strata.runner.summary import markdown_summary, print_summary
 from strata.runner.tracking import Tracker, first_line
 
@@ -26,7 +28,9 @@ def run_sweep(request: SweepRequest) -> bool:
     """True if every arm has a finished process in every round."""
     folder = SweepFolder.reopen(request.resume) if request.resume else None
     sweep = _resumed(request, folder.load()) if folder else Sweep(request.overrides, request.rounds, request.arms, {})
-    prepared = prepare([arm for arm in sweep.arms if arm.name not in sweep.jobs])
+    machine = Machine()
+    prepared = prepare([arm for arm in sweep.arms if arm.name not in sweep.jobs], machine)
+    sweep.jobs = {name: rehost(job, machine) for name, job in sweep.jobs.items()}
     sweep.jobs |= {name: job for name, job in prepared.items() if isinstance(job, Job)}
     refusals = {name: str(error) for name, error in prepared.items() if isinstance(error, StrataError)}
     if not sweep.jobs:
@@ -35,6 +39,8 @@ def run_sweep(request: SweepRequest) -> bool:
     tracker = Tracker(folder.path.parent if folder else request.runs)
     tracker.check(quickly=len(sweep.arms) * sweep.rounds == 1)
     folder = folder or SweepFolder.create(request.runs)
+    for warning in (warning for job in sweep.jobs.values() for warning in job.warnings):
+        _log.warning(warning)
     folder.save(sweep)
     return _Runner(sweep, refusals, folder, tracker).run()
 
@@ -45,6 +51,8 @@ def schedule(arms: list[Arm], rounds: int) -> list[tuple[Arm, int]]:
 
 
 def _resumed(request: SweepRequest, stored: Sweep) -> Sweep:
+    if request.resume and request.runs not in (request.resume.parent, Path(Config.runs).absolute()):
+        _log.warning(f"runs has no effect: a resumed sweep stays in {request.resume.parent}.")
     if request.names_arms:
         names, asked = [arm.name for arm in stored.arms], [arm.name for arm in request.arms]
         if names != asked:

@@ -18,6 +18,7 @@ from strata.runner.results import Result
 EXPERIMENT = "strata"
 _STATUS = {"ok": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _REQUEST_METRICS = ("decode_tok_s", "prompt_tok_s", "file_reads_per_token")
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555")  # by arm
 _MAX_VALUE = 5000  # characters of a parameter or tag
 
 
@@ -34,6 +35,8 @@ class Tracker:
         Importing MLflow takes seconds, so `quickly` only makes sure that the default store can be written.
         """
         try:
+            if self._is_default and re.search(r"\?|%[0-9a-fA-F]{2}", str(self._database)):
+                raise StrataError("A database's address cannot hold ? or an escape such as %20.")
             self._runs.mkdir(parents=True, exist_ok=True)
             if quickly and self._is_default:
                 with contextlib.closing(sqlite3.connect(self._database, timeout=60)) as database:
@@ -67,6 +70,7 @@ class Tracker:
 
         tags = {
             "mlflow.parentRunId": sweep.mlflow_run_id,
+            "mlflow.runColor": _COLOURS[sweep.arms.index(arm) % len(_COLOURS)],
             "sweep": name,
             "answer_hash": result.answer_hash,
             "lossy": result.lossy,
@@ -82,7 +86,7 @@ class Tracker:
         points += [("decode_tok_s_over_time", speed, tokens) for tokens, speed in result.speed_over_time]
 
         ended = int(result.ended * 1000)
-        run = self._create_run(f"{arm.name} #{result.repeat}", result.started, tags)
+        run = self._create_run(_run_name(arm, result.repeat), result.started, tags)
         status = "failed"
         try:
             client.log_batch(
@@ -124,7 +128,7 @@ class Tracker:
         if not from_store(name):
             artifacts = (self._runs / "artifacts").as_uri() if self._uri.startswith("sqlite:") else None
             try:
-                # The kind makes the UI open on its table of runs.
+                # The kind tells the UI that this experiment has runs, and no traces.
                 self._client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
             except Exception:
                 if not from_store(name):  # unless another runner has just made it
@@ -137,6 +141,12 @@ class Tracker:
 
 def first_line(error: Exception) -> str:
     return next(iter(str(error).splitlines()), type(error).__name__).rstrip(".") + "."
+
+
+def _run_name(arm: Arm, repeat: int) -> str:
+    """The swept values come first, because the UI's table cuts a name off after about 16 characters."""
+    values = ",".join(override.rpartition("=")[2].rpartition("/")[2] for override in arm.name.split(","))
+    return f"{values} #{repeat}" + (f" {arm.name}" if values != arm.name else "")
 
 
 def _host_tags(host: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from strata.pack.chat import Message
 from strata.pack.pack import Pack
 from strata.pack.synthetic.script import Script, is_synthetic, script_of
 from strata.pack.tokenizer import Tokenizer
+from strata.paths import user_path
 
 _KINDS = ("prompt", "messages", "text", "ids")
 # What text costs in a large multilingual vocabulary, and what a chat template adds to a message or to the reply.
@@ -51,7 +52,7 @@ def encode_requests(requests: list[Request], pack: Pack) -> dict[str, list[int]]
 
 def read_requests(workload: dict[str, Any]) -> list[Request]:
     if workload["path"]:
-        source, entries = workload["path"], _read_lines(Path(workload["path"]).expanduser())
+        source, entries = workload["path"], _read_lines(user_path(workload["path"]))
     else:
         source = "workload.requests"
         entries = [(f"{source}[{index}]", entry) for index, entry in enumerate(workload["requests"])]
