@@ -37,6 +37,7 @@ def ours(model: Path, device: str, threads: int) -> Speeds:
             f"workload.path={workload.name}",
             f"workload.max_tokens={DECODE_TOKENS + 1}",
             f"workload.seeds={list(range(PASSES))}",
+            "workload.warmup_tokens=4",
             "workload.ignore_eos=true",
         )
     return {

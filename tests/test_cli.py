@@ -155,11 +155,12 @@ def test_sampled_answers_follow_the_seed_and_nothing_else(strata_run):
 
 def test_own_requests_and_config_groups_on_the_reference_backend(strata_run, tmp_path):
     (tmp_path / "own" / "workload").mkdir(parents=True)
-    (tmp_path / "own" / "workload" / "mine.yaml").write_text("warmup_tokens: 0\n")
+    (tmp_path / "own" / "workload" / "mine.yaml").write_text("warmup_tokens: 3\n")
     (tmp_path / "私の prompts.jsonl").write_text('{"name": "a/../b [x]", "ids": [5, 6]}\n')
     arguments = ["--config-dir", "own", "workload=mine", "workload.path=私の prompts.jsonl", "workload.max_tokens=1"]
     [result] = strata_run(*arguments, "device=reference").results
     assert (result["requests"][0]["prompt_ids"], result["host"]["device"]) == ([5, 6], "reference")
+    assert [len(request["output_ids"]) for request in result["requests"]] == [1]  # the warm-up is in no record
     assert "decode_tok_s" not in result["metrics"] and result["mlflow_run_id"]
 
 

@@ -45,7 +45,7 @@ class WorkloadConfig:
     requests: list[Any] = field(default_factory=list)
     path: str | None = None
     max_tokens: int = 128
-    warmup_tokens: int = 4
+    warmup_tokens: int = 0
     ignore_eos: bool = False
     seeds: list[int] = field(default_factory=lambda: [101])
 

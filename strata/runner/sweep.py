@@ -17,7 +17,6 @@ from strata.runner.prepare import prepare, rehost
 from strata.runner.process import LOG, run_process
 from strata.runner.results import Result
 from strata.runner.schema import Config
-from strata.runner.summary import markdown_summary, print_summary
 from strata.runner.tracking import Tracker, first_line
 
 _log = logging.getLogger(__name__)
@@ -126,6 +125,8 @@ class _Runner:
             _log.info(f"[{number}/{len(self._schedule)}] {arm.name} #{result.repeat}: {figure}{result.label}")
 
     def _close(self, status: str) -> None:
+        from strata.runner.summary import markdown_summary, print_summary  # rich would delay the first token
+
         arms, results, path = [arm.name for arm in self._sweep.arms], self._folder.results, self._folder.path
         with _tolerating_the_store():
             self._open_parent()
