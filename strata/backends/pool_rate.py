@@ -8,13 +8,13 @@ import numpy as np
 from strata.backends.host import Host
 from strata.backends.memory import Memory, address_of, bytes_at
 from strata.backends.steps import Matmul, Matrix
-from strata.pack.formats import FORMATS
+from strata.pack.formats import by_name
 
 _ROWS, _COLS, _PASSES = 1 << 16, 2048, 3  # 136 MiB: past the caches of most processors
 
 
 def pool_bytes_per_s(threads: int, simd: str) -> float:
-    format = next(format for format in FORMATS.values() if format.name == "Q8_0")
+    format = by_name("Q8_0")
     size = _ROWS * format.bytes_of(_COLS)
     x, y = np.ones(_COLS, np.float32), np.empty(_ROWS, np.float32)
     with closing(Memory()) as memory, closing(Host(threads, simd)) as host:

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 from huggingface_hub import constants
 
-from strata.errors import StrataError
+from strata.errors import StrataError, first_line
 from strata.pack.split import part_paths
 
 
@@ -83,7 +83,6 @@ def _explaining(failure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the HTTP client's errors share no base class with the Hub's
-        reason = next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status == 404:
             remedy = "Check the name."
@@ -91,4 +90,4 @@ def _explaining(failure: str) -> Iterator[None]:
             remedy = "Check the name, and for a gated or private repository run `hf auth login`."
         else:
             remedy = "Run again to go on with it."
-        raise StrataError(f"{failure}: {reason}. {remedy}") from error
+        raise StrataError(f"{failure}: {first_line(error)} {remedy}") from error

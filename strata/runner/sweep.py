@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata.engine.machine import Machine
-from strata.errors import StrataError
+from strata.errors import StrataError, first_line
 from strata.runner.compose import Arm, SweepRequest, flatten
 from strata.runner.folder import Sweep, SweepFolder
 from strata.runner.job import Job
@@ -17,7 +17,7 @@ from strata.runner.prepare import prepare, rehost
 from strata.runner.process import LOG, run_process
 from strata.runner.results import Result
 from strata.runner.schema import Config
-from strata.runner.tracking import Tracker, first_line
+from strata.runner.tracking import Tracker
 
 _log = logging.getLogger(__name__)
 _RESUME_ALONE = "Give resume= alone to go on with it."

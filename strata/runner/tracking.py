@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from strata.errors import StrataError
+from strata.errors import StrataError, first_line
 from strata.runner.compose import Arm, flatten
 from strata.runner.folder import Sweep
 from strata.runner.results import Result
@@ -137,10 +137,6 @@ class Tracker:
         if experiment.lifecycle_stage != "active":
             raise StrataError(f"Its experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return str(experiment.experiment_id)
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).splitlines()), type(error).__name__).rstrip(".") + "."
 
 
 def _run_name(arm: Arm, repeat: int) -> str:
