@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -21,13 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
 from strata.paths import shipped, user_path
-from strata.runner.schema import SWEEP_KEYS, AdaptiveConfig, Config
+from strata.runner.schema import Config, default_keys, register_schemas
+from strata.runner.sweep_keys import SWEEP_KEYS
 
 _ROUNDS_OF_A_SWEEP = 4
 _HYDRA_KEYS = ("hydra.job.env_set", "hydra.searchpath", "hydra.mode")  # the others would have no effect
 
-ConfigStore.instance().store(name="schema", node=Config)
-ConfigStore.instance().store(group="tier", name="adaptive_schema", node=AdaptiveConfig)
+register_schemas()
 
 
 @dataclass(frozen=True)
@@ -168,7 +167,7 @@ def _explain(error: Exception) -> str:
         )
     key = getattr(cause, "full_key", None)
     if key and re.match(r"Key '.*' (is )?not in ", text):
-        schema = asdict(Config(tier=AdaptiveConfig()))
+        schema = default_keys()
         similar = [name for name in difflib.get_close_matches(key, [*schema, *dict(flatten(schema))], 1) if name != key]
         hint = f"Did you mean {similar[0]}?" if similar else "`strata-run --cfg job` lists the keys."
         return f"There is no config key {key} here. {hint}"

@@ -32,6 +32,10 @@ class Job:
     host: dict[str, Any]
     warnings: list[str]
     synthetic: bool = False
+    lossy: bool = False
+    replay: bool = False  # workload.replay: the sweep is to fill in `forced`
+    forced: list[list[int]] | None = None  # the output ids of each measured request, in the order they run
+    llamacpp_bin: str | None = None  # the folder of the programs that run this arm in strata's place
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Job":

@@ -1,9 +1,12 @@
 """Every config key, with its type. docs/configuration.md explains them."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
+
+from strata.runner.sweep_keys import SweepKeys
 
 
 @dataclass
@@ -47,6 +50,7 @@ class WorkloadConfig:
     max_tokens: int = 128
     warmup_tokens: int = 0
     ignore_eos: bool = False
+    replay: bool = False
     seeds: list[int] = field(default_factory=lambda: [101])
 
 
@@ -58,7 +62,7 @@ class SamplingConfig:
 
 
 @dataclass
-class Config:
+class Config(SweepKeys):
     pack: PackConfig = field(default_factory=PackConfig)
     tier: Any = MISSING  # `_target_` and its arguments: any class may stand here
     workload: WorkloadConfig = field(default_factory=WorkloadConfig)
@@ -70,9 +74,13 @@ class Config:
     prefill: PrefillConfig = field(default_factory=PrefillConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     STRATA_RAM_ADAPT: int = 0
-    repeats: int | None = None
-    resume: str | None = None
-    runs: str = "runs"
 
 
-SWEEP_KEYS = ("repeats", "resume", "runs")  # they describe the sweep, and no arm
+def register_schemas() -> None:
+    store = ConfigStore.instance()
+    store.store(name="schema", node=Config)
+    store.store(group="tier", name="adaptive_schema", node=AdaptiveConfig)
+
+
+def default_keys() -> dict[str, Any]:
+    return asdict(Config(tier=AdaptiveConfig()))
