@@ -1,6 +1,7 @@
 """The geometry of each op that keeps state between passes, and the buffers that the kernels keep it in."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,12 @@ MAX_WINDOW = 8  # tokens in a decode window, which may yet be rejected; a wider 
 # What the kernels take, as in kernels/steps.h.
 ROW_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, KV_TILE = 16, 8, 256, 32
 STATE_MULTIPLE, MAX_STATE_SIZE, MAX_EXPERTS, MAX_USED = 16, 128, 1024, 32
+
+
+@dataclass(frozen=True)
+class KvOptions:
+    dtype: str = "f16"  # or "int8"
+    resident: int | None = None  # tokens of each sparse-attention layer that are in VRAM; None for all
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class AttentionShape:
     head_size: int
     scale: float
     rope: Rope
+    indexer: "IndexerShape | None" = None  # that selects what this layer attends to
 
     def capacity(self, positions: int) -> int:
         return -(-positions // KV_TILE) * KV_TILE
@@ -90,3 +98,20 @@ class DeltaNetShape:
 
 
 StateShape = AttentionShape | IndexerShape | ConvolutionShape | DeltaNetShape
+
+
+def shapes_in(layers: object) -> Iterator[StateShape]:
+    """The states of a model, or of any part of it, before it is loaded."""
+    if isinstance(layers, StateShape):
+        yield layers
+    elif isinstance(layers, list):
+        for item in layers:
+            yield from shapes_in(item)
+    elif is_dataclass(layers):
+        for field in fields(layers):
+            yield from shapes_in(getattr(layers, field.name))
+
+
+def has_sparse_attention(layers: object) -> bool:
+    """Whether `KvOptions.resident` applies to any of them."""
+    return any(isinstance(shape, IndexerShape) for shape in shapes_in(layers))
