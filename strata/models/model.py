@@ -41,6 +41,7 @@ class TokenHistory:
 class Model:
     vocabulary: int
     experts: ExpertLayout
+    routers: list[Tensor]  # by layer
     network: Network
 
     def load(self, storage: Storage, positions: int) -> Network:

@@ -50,7 +50,8 @@ def read(pack: Pack) -> Model:
         mixer = DeltaNet.read(layer, "sigmoid") if is_recurrent(layer) else _sparse_attention(layer)
         blocks.append(HyperConnected.read(layer, "hc_attn", mixer))
         blocks.append(HyperConnected.read(layer, "hc_ffn", Moe.read(layer, shared=True)))
-    return Model(output.shape[0], experts, FlashNext(embedding, blocks, output_mix, output))
+    routers = [layer.router() for layer in source.layers()]
+    return Model(output.shape[0], experts, routers, FlashNext(embedding, blocks, output_mix, output))
 
 
 def _sparse_attention(source: Source) -> Attention:

@@ -72,6 +72,9 @@ class Source:
         """A depthwise convolution's weights, as [taps, channels]."""
         return Floats(self.pack.tensor(self._full(name), channels, taps), lambda values: values.T)
 
+    def router(self) -> Tensor:
+        return self.matrix("ffn_gate_inp", self.pack.count("expert_count"), self.width)
+
     def experts(self, inner: int) -> ExpertLayout:
         experts, used = self.pack.count("expert_count"), self.pack.count("expert_used_count")
         if experts > MAX_EXPERTS or used > min(experts, MAX_USED):

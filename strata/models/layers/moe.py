@@ -48,5 +48,4 @@ class Moe:
     @staticmethod
     def read(source: Source, *, shared: bool = False) -> "Moe":
         assert source.layer is not None
-        router = source.matrix("ffn_gate_inp", source.pack.count("expert_count"), source.width)
-        return Moe(source.layer, router, SharedExpert.read(source) if shared else None)
+        return Moe(source.layer, source.router(), SharedExpert.read(source) if shared else None)

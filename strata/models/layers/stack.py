@@ -55,4 +55,5 @@ def read_stack(
     blocks = [block for layer in source.layers() for block in layer_blocks(layer)]
     # Dividing the norm's weight divides the logits, with no pass over them.
     output_norm = source.vector("output_norm", source.width, divisor=logit_scale)
-    return Model(output.shape[0], experts, Stack(embedding, blocks, output_norm, output, residual_scale, source.eps))
+    network = Stack(embedding, blocks, output_norm, output, residual_scale, source.eps)
+    return Model(output.shape[0], experts, [layer.router() for layer in source.layers()], network)
