@@ -1,12 +1,9 @@
 """The `strata-run` command."""
 
 import argparse
-import logging
-import signal
-import sys
 from pathlib import Path
 
-from strata.errors import StrataError
+from strata.terminal import run_command
 
 _EXAMPLES = """\
 examples:
@@ -45,20 +42,10 @@ def main() -> None:
     parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of further config groups")
     arguments = parser.parse_intermixed_args()
 
-    _log_to_terminal()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(_run(arguments))
-    except StrataError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    run_command(lambda: _run(arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if sys.platform != "linux":
-        raise StrataError("strata runs on Linux. On Windows, use it inside WSL2.")
     # Imported here so that --help answers at once.
     from strata.runner.compose import compose_request
 
@@ -70,30 +57,6 @@ def _run(arguments: argparse.Namespace) -> int:
     from strata.runner.sweep import run_sweep
 
     return 0 if run_sweep(request) else 1
-
-
-class _Terminal(logging.StreamHandler):  # type: ignore[type-arg]
-    """Says each thing once, however many arms it concerns."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() not in self._said:
-            self._said.add(record.getMessage())
-            super().emit(record)
-
-    def format(self, record: logging.LogRecord) -> str:
-        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return label + record.getMessage()
-
-
-def _log_to_terminal() -> None:
-    log = logging.getLogger("strata")
-    log.setLevel(logging.INFO)
-    log.addHandler(_Terminal())
-    log.propagate = False
 
 
 if __name__ == "__main__":

@@ -2,17 +2,17 @@
 
 import difflib
 import itertools
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -20,11 +20,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
 from strata.paths import shipped, user_path
+from strata.runner.overrides import choices_of, is_sweep_key, named_sets, quoted
 from strata.runner.schema import Config, default_keys, register_schemas
-from strata.runner.sweep_keys import SWEEP_KEYS
+from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys
 
+_log = logging.getLogger(__name__)
 _ROUNDS_OF_A_SWEEP = 4
-_HYDRA_KEYS = ("hydra.job.env_set", "hydra.searchpath", "hydra.mode")  # the others would have no effect
 
 register_schemas()
 
@@ -34,6 +35,7 @@ class Arm:
     name: str
     config: dict[str, Any]  # resolved, without SWEEP_KEYS
     environment: dict[str, str]
+    within: str | None = None  # its `key=value` of compare.within. The first arm with the same is its baseline.
 
 
 @dataclass(frozen=True)
@@ -67,94 +69,114 @@ def compose_request(overrides: list[str], multirun: bool, config_dir: Path | Non
     if config_dir:
         if not config_dir.is_dir():
             raise StrataError(f"--config-dir {config_dir} is not a folder.")
-        search = [f"hydra.searchpath=[{_quoted(f'file://{config_dir.absolute()}')}]"]
+        search = [f"hydra.searchpath=[{quoted(f'file://{config_dir.absolute()}')}]"]
 
     @cache
     def composed(*choice: str) -> DictConfig:
-        return compose("config", [*search, *choice], return_hydra_config=True)
+        with _explaining():
+            return compose("config", [*search, *choice], return_hydra_config=True)
 
-    try:
-        with initialize_config_dir(str(shipped("conf")), job_name="strata", version_base="1.3"):
-            choices = _choices(overrides)
-            hydra = composed(*(values[0] for values in choices.values())).hydra
-            multirun = multirun or hydra.mode == RunMode.MULTIRUN
-            choices = _choices([f"{key}={value}" for key, value in (hydra.sweeper.params or {}).items()]) | choices
-            swept = [key for key, values in choices.items() if len(values) > 1]
-            _check_swept(swept, multirun)
-            arms, seen = [], Counter[str]()
-            for choice in itertools.product(*choices.values()):
-                config, environment = _resolved(composed(*choice))
-                name = ",".join(value for key, value in zip(choices, choice, strict=True) if key in swept) or "default"
-                seen[name] += 1
-                sweep = {key: config.pop(key) for key in SWEEP_KEYS}
-                arms.append(Arm(name if seen[name] == 1 else f"{name} ({seen[name]})", config, environment))
-    except (HydraException, OmegaConfBaseException) as error:
-        raise StrataError(_explain(error)) from error
+    with initialize_config_dir(str(shipped("conf")), job_name="strata", version_base="1.3"):
+        given = choices_of(overrides)
+        _check_swept({key: values for key, values in given.items() if is_sweep_key(key)}, multirun)
+        first = {key: values[0] for key, values in given.items()}
+        whole = composed(*first.values())
+        in_files = composed(*(value for key, value in first.items() if key != "arms"))
+        keys = _sweep_keys(whole)
+        sets = named_sets(keys.arms, _sweep_keys(in_files).arms)
+        multirun = multirun or whole.hydra.mode == RunMode.MULTIRUN
+        choices = choices_of([f"{key}={value}" for key, value in (whole.hydra.sweeper.params or {}).items()]) | given
+        _check_swept(choices, multirun)
+        arms = [
+            _arm(name, composed, choice, keys.compare.within, named=bool(sets))
+            for name, choice in _crossed(sets, choices).items()
+        ]
 
-    if sweep["repeats"] is not None and sweep["repeats"] < 1:
-        raise StrataError(f"repeats is {sweep['repeats']}; it must be at least 1.")
+    _check_within(keys.compare.within, arms)
+    if keys.repeats is not None and keys.repeats < 1:
+        raise StrataError(f"repeats is {keys.repeats}; it must be at least 1.")
     return SweepRequest(
         overrides=overrides,
         arms=arms,
-        names_arms=not choices.keys() <= set(SWEEP_KEYS),
-        multirun=multirun,
-        repeats=sweep["repeats"],
-        resume=user_path(sweep["resume"]) if sweep["resume"] else None,
-        runs=user_path(sweep["runs"]),
+        names_arms=any(key in ("arms", "compare.within") or not is_sweep_key(key) for key in choices),
+        multirun=multirun or len(arms) > 1,
+        repeats=keys.repeats,
+        resume=user_path(keys.resume) if keys.resume else None,
+        runs=user_path(keys.runs),
     )
 
 
-def _choices(overrides: list[str]) -> dict[str, list[str]]:
-    """For each key, the one or more overrides that it stands for."""
-    choices = {}
-    for override in map(_parse, overrides):
-        key = override.get_key_element()
-        if re.match(r"hydra[./]", override.key_or_group) and not override.key_or_group.startswith(_HYDRA_KEYS):
-            raise StrataError(f"{override.key_or_group} has no effect here. `runs` sets the output folder.")
-        if not override.is_sweep_override():
-            choices[key] = [str(override.input_line)]
-        elif override.is_discrete_sweep():
-            choices[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
-        else:
-            raise StrataError(f"{override.input_line} is a continuous sweep. List its values: {key}=a,b.")
-    return choices
+def _crossed(sets: dict[str, dict[str, str]], choices: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Each arm's overrides, by its name: every named set with every combination of the swept values."""
+    for key in choices:
+        if owners := [name for name, own in sets.items() if key in own]:
+            _log.warning(f"{key} is given for all arms, which overrides its value in: {', '.join(owners)}.")
+    arms, seen = {}, Counter[str]()
+    for (label, own), values in itertools.product((sets or {"": {}}).items(), itertools.product(*choices.values())):
+        choice = dict(zip(choices, values, strict=True))
+        name = ",".join(filter(None, [label, *(choice[key] for key in choice if len(choices[key]) > 1)])) or "default"
+        seen[name] += 1
+        arms[name if seen[name] == 1 else f"{name} ({seen[name]})"] = list((own | choice).values())
+    return arms
 
 
-def _parse(text: str) -> Override:
-    parser = OverridesParser.create()
-    key, equals, value = text.partition("=")
+def _arm(name: str, composed: Callable[..., DictConfig], overrides: list[str], within: str | None, named: bool) -> Arm:
     try:
-        return parser.parse_overrides([text])[0]
-    except HydraException as error:
-        if equals and key in ("pack.path", "workload.path", "resume", "runs"):
-            # Hydra wants quotes around a path in another script, say.
-            paths = [value] if user_path(value).exists() else value.split(",")
-            return parser.parse_overrides([f"{key}={','.join(map(_quoted, paths))}"])[0]
-        raise StrataError(f"Cannot read `{text}`. An override looks like key=value, and a sweep key=a,b.") from error
+        whole = composed(*overrides)
+        config = {key: value for key, value in asdict(_checked(whole)).items() if key not in SWEEP_KEYS}
+    except StrataError as error:
+        raise StrataError(f"The arm {name}: {error}" if named else str(error)) from error
+    environment = {str(variable): str(value) for variable, value in whole.hydra.job.env_set.items()}
+    for variable in environment.keys() & config.keys():
+        raise StrataError(f"hydra.job.env_set.{variable} would have no effect. Set the key {variable} itself.")
+    values = dict(flatten(config)) | dict(flatten(environment, "hydra.job.env_set.")) | {**whole.hydra.runtime.choices}
+    return Arm(name, config, environment, f"{within}={values[within]}" if within in values else None)
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+def _checked(composed: DictConfig) -> Config:
+    """A second pass through the schema catches keys that `+` has added."""
+    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    with _explaining():
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(own)))
+    assert isinstance(config, Config)
+    return config
 
 
-def _check_swept(swept: list[str], multirun: bool) -> None:
-    for key in swept:
-        if key in SWEEP_KEYS:
-            raise StrataError(f"{key} belongs to the whole sweep, so it takes one value.")
+def _sweep_keys(composed: DictConfig) -> SweepKeys:
+    """Read apart from the rest, which only an arm's own overrides may make complete."""
+    with _explaining():
+        values = {key: composed[key] for key in SWEEP_KEYS if key in composed}
+        plain = {k: OmegaConf.to_container(v, resolve=True) if OmegaConf.is_config(v) else v for k, v in values.items()}
+        keys = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SweepKeys), plain))
+    assert isinstance(keys, SweepKeys)
+    return keys
+
+
+def _check_swept(choices: dict[str, list[str]], multirun: bool) -> None:
+    for key in (key for key, values in choices.items() if len(values) > 1):
+        if is_sweep_key(key):
+            hint = " A list looks like arms=[a,b]." if key == "arms" else ""
+            raise StrataError(f"{key} belongs to the whole sweep, so it takes one value.{hint}")
         if not multirun:
             raise StrataError(f"{key} has several values. Add -m to sweep over them.")
 
 
-def _resolved(composed: DictConfig) -> tuple[dict[str, Any], dict[str, str]]:
-    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    # A second pass through the schema catches keys that `+` has added.
-    checked = OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(own))
-    config = OmegaConf.to_object(checked)
-    assert isinstance(config, Config)
-    for name in composed.hydra.job.env_set:
-        if hasattr(config, name):
-            raise StrataError(f"hydra.job.env_set.{name} would have no effect. Set the key {name} itself.")
-    return asdict(config), {str(name): str(value) for name, value in composed.hydra.job.env_set.items()}
+def _check_within(key: str | None, arms: list[Arm]) -> None:
+    groups = {arm.within for arm in arms}
+    if key and groups == {None}:
+        raise StrataError(f"compare.within={key} names no key or group of any arm. `--cfg job` lists the keys.")
+    if key and len(groups) == 1:
+        _log.warning(f"compare.within has no effect: every arm has {arms[0].within}.")
+    elif key and len(groups) == len(arms):
+        _log.warning(f"compare.within leaves nothing to compare: no two arms have the same {key}.")
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise StrataError(_explain(error)) from error
 
 
 def _explain(error: Exception) -> str:

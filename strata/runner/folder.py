@@ -5,9 +5,10 @@ import fcntl
 import itertools
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from strata.errors import StrataError
 from strata.paths import replacing
@@ -25,6 +26,19 @@ class Sweep:
     arms: list[Arm]
     jobs: dict[str, Job]  # by arm. Kept, so that a resumed sweep has the same budgets, threads and prompt ids.
     mlflow_run_id: str | None = None
+    fidelity: dict[str, dict[str, Any]] = field(default_factory=dict)  # by lossy arm
+
+    def baseline_of(self, arm: Arm) -> Arm:
+        return next(other for other in self.arms if other.within == arm.within)
+
+    def is_lossy(self, arm: Arm) -> bool:
+        job, baseline = self.jobs.get(arm.name), self.jobs.get(self.baseline_of(arm).name)
+        return bool(job and (job.lossy or (baseline and fingerprint(job) != fingerprint(baseline))))
+
+
+def fingerprint(job: Job) -> str:
+    """Of its model. Unlike the stamp, it is the same for a copy of the file."""
+    return job.model_stamp.partition("-")[0]
 
 
 class SweepFolder:

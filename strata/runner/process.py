@@ -31,7 +31,14 @@ def run_process(arm: Arm, job: Job, repeat: int, folder: Path, show_text: bool) 
             start_new_session=True,  # Ctrl-C reaches the parent alone, which ends the child and records that
         )
     result = Result(
-        arm.name, repeat, child.pid, synthetic=job.synthetic, host=job.host, warnings=job.warnings, started=started
+        arm.name,
+        repeat,
+        child.pid,
+        lossy=job.lossy,
+        synthetic=job.synthetic,
+        host=job.host,
+        warnings=job.warnings,
+        started=started,
     )
     try:
         child.wait()

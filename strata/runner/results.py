@@ -29,6 +29,13 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     requests: list[dict[str, Any]] = field(default_factory=list)
     speed_over_time: list[tuple[int, float]] = field(default_factory=list)
+    # For each stretch of 16 decode tokens: `token`, `request`, `tok_s` and `file_reads_per_token`.
+    timeline: list[dict[str, Any]] = field(default_factory=list)
+    # At the `start` and the `end`: a string for each layer, with V, R or F for each expert.
+    residency: dict[str, list[str]] = field(default_factory=dict)
+    decisions: dict[str, str] = field(default_factory=dict)  # what the process chose for itself, and why
+    conditions: dict[str, Any] = field(default_factory=dict)  # what else may have set its speed
+    log: str | None = None  # the path of the process's stderr, within the sweep's folder
 
     @property
     def label(self) -> str:

@@ -1,0 +1,89 @@
+"""Each arm against its baseline: what comparison.json, the closing table and the report say."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from strata.paths import replacing
+from strata.runner.compose import Arm
+from strata.runner.folder import Sweep
+from strata.runner.ratio import Ratio, paired_ratio
+from strata.runner.results import Result
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arm: str
+    decode_tok_s: float | None  # the median; None if no process gave one
+    baseline_arm: str
+    ratio: float | None  # None without a paired round
+    interval: tuple[float, float] | None  # 95%; None without two paired rounds
+    verdict: Literal["baseline", "faster", "slower", "unclear"]
+    same_answer: bool | None = None  # None if tokens were forced, or no round is paired
+    within: str | None = None  # its `key=value` of compare.within
+    rounds: int = 0  # that it finished
+    rounds_paired: int = 0  # that its baseline finished too, on the same host
+    prompt_ratio: float | None = None
+    prompt_interval: tuple[float, float] | None = None
+    lossy: bool = False  # by a setting, or by having another model file than its baseline
+    synthetic: bool = False
+    kl_divergence: float | None = None  # KL(scored_against || arm), in nats per token
+    top1_agreement: float | None = None  # from 0 to 1
+    scored_tokens: int = 0  # that those two are over
+    scored_against: str | None = None  # its baseline; if that is lossy too, the sweep's first lossless arm
+    warnings: list[str] = field(default_factory=list)
+
+
+def compare(sweep: Sweep, results: list[Result]) -> list[Comparison]:
+    return [_compare(sweep, arm, results) for arm in sweep.arms]
+
+
+def finished(results: list[Result], arm: str) -> dict[int, Result]:
+    """The results of an arm that count, by round. If a round ran twice, the later does."""
+    return {result.repeat: result for result in results if result.arm == arm and result.status == "ok"}
+
+
+def write_comparison(path: Path, comparisons: list[Comparison]) -> None:
+    entries = [{"format": FORMAT, **asdict(comparison)} for comparison in comparisons]
+    for entry in entries:
+        if entry["same_answer"] is None:
+            del entry["same_answer"]
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(entries, indent=2) + "\n")
+
+
+def _compare(sweep: Sweep, arm: Arm, results: list[Result]) -> Comparison:
+    baseline = sweep.baseline_of(arm)
+    own, theirs = finished(results, arm.name), finished(results, baseline.name)
+    pairs = [(own[r], theirs[r]) for r in own if r in theirs and own[r].host.get("name") == theirs[r].host.get("name")]
+    decode, prompt = (_ratio(pairs, metric) for metric in ("decode_tok_s", "prompt_tok_s"))
+    speeds = [result.metrics["decode_tok_s"] for result in own.values() if "decode_tok_s" in result.metrics]
+    job = sweep.jobs.get(arm.name)
+    free = bool(pairs) and not (job and job.forced)
+    return Comparison(
+        arm=arm.name,
+        decode_tok_s=statistics.median(speeds) if speeds else None,
+        baseline_arm=baseline.name,
+        ratio=decode.value,
+        interval=(1.0, 1.0) if arm is baseline and speeds else decode.interval,
+        verdict="baseline" if arm is baseline else decode.verdict,
+        same_answer=all(a.answer_hash == b.answer_hash for a, b in pairs) if free else None,
+        within=arm.within,
+        rounds=len(own),
+        rounds_paired=len(pairs),
+        prompt_ratio=prompt.value,
+        prompt_interval=prompt.interval,
+        lossy=sweep.is_lossy(arm),
+        synthetic=bool(job and job.synthetic),
+        warnings=list(dict.fromkeys(warning for result in own.values() for warning in result.warnings)),
+        **sweep.fidelity.get(arm.name, {}),
+    )
+
+
+def _ratio(pairs: list[tuple[Result, Result]], metric: str) -> Ratio:
+    both = [(a.metrics.get(metric, 0), b.metrics.get(metric, 0)) for a, b in pairs]
+    return paired_ratio([speeds for speeds in both if all(speeds)])
