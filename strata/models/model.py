@@ -6,7 +6,7 @@ a copy in which each of those has become the backend's handle.
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from strata.backends.ops import Activation, Ops, Storage
 from strata.backends.shapes import StateShape
 from strata.pack.experts import ExpertLayout
 from strata.pack.tensor import Tensor
+
+Tree = TypeVar("Tree")
 
 
 class Network(Protocol):
@@ -45,24 +47,28 @@ class Model:
     network: Network
 
     def load(self, storage: Storage, positions: int) -> Network:
-        matrices: dict[Tensor, Any] = {}  # a tied head is loaded once
+        return load_tree(self.network, storage, positions)
 
-        def load(node: Any) -> Any:
-            if isinstance(node, Tensor):
-                if node not in matrices:
-                    matrices[node] = storage.matrix(node)
-                return matrices[node]
-            if isinstance(node, Floats):
-                return storage.vector(node.transform(node.tensor.floats()))
-            if isinstance(node, StateShape):
-                return storage.state(node, positions)
-            if isinstance(node, TokenHistory):
-                return np.zeros(positions, np.int64)
-            if isinstance(node, list):
-                return [load(item) for item in node]
-            if is_dataclass(node) and not isinstance(node, type):
-                return replace(node, **{field.name: load(getattr(node, field.name)) for field in fields(node)})
-            return node
 
-        network: Network = load(self.network)
-        return network
+def load_tree(tree: Tree, storage: Storage, positions: int) -> Tree:
+    matrices: dict[Tensor, Any] = {}  # a tied head is loaded once
+
+    def load(node: Any) -> Any:
+        if isinstance(node, Tensor):
+            if node not in matrices:
+                matrices[node] = storage.matrix(node)
+            return matrices[node]
+        if isinstance(node, Floats):
+            return storage.vector(node.transform(node.tensor.floats()))
+        if isinstance(node, StateShape):
+            return storage.state(node, positions)
+        if isinstance(node, TokenHistory):
+            return np.zeros(positions, np.int64)
+        if isinstance(node, list):
+            return [load(item) for item in node]
+        if is_dataclass(node) and not isinstance(node, type):
+            return replace(node, **{field.name: load(getattr(node, field.name)) for field in fields(node)})
+        return node
+
+    loaded: Tree = load(tree)
+    return loaded

@@ -6,7 +6,8 @@ from strata.backends.ops import Activation, Ops, Weight
 from strata.models.layers.attention import Attention, Indexer
 from strata.models.layers.deltanet import DeltaNet, is_recurrent
 from strata.models.layers.embedding import Embedding, read_vocabulary
-from strata.models.layers.moe import Moe
+from strata.models.layers.moe import Moe, ResidentMoe
+from strata.models.layers.mtp import DraftLayer, Join, StreamsDraftLayer
 from strata.models.layers.ngram import NgramEmbedding
 from strata.models.layers.stack import Block
 from strata.models.layers.streams import HyperConnected, StreamMix
@@ -52,6 +53,20 @@ def read(pack: Pack) -> Model:
         blocks.append(HyperConnected.read(layer, "hc_ffn", Moe.read(layer, shared=True)))
     routers = [layer.router() for layer in source.layers()]
     return Model(output.shape[0], experts, routers, FlashNext(embedding, blocks, output_mix, output))
+
+
+def read_draft_layer(source: Source, trunk: Source, embedding: Embedding) -> DraftLayer:
+    # Not every file states the head's own block size, which is the trunk's.
+    block_size = max(trunk.integers("attention.compress_ratios"), default=0)
+    indexer = Indexer.read(source, block_size) if block_size and source.has("indexer.q_norm") else None
+    output_mix = StreamMix.read(source, "nextn.hc_head", logits=False)
+    return StreamsDraftLayer(
+        join=Join.read(source, embedding, output_mix.streams),
+        attention_mix=StreamMix.read(source, "hc_attn", logits=True),
+        attention=Attention.read(source, head_norms=True, gated=True, indexer=indexer),
+        moe=HyperConnected.read(source, "hc_ffn", ResidentMoe.read(source)),
+        output_mix=output_mix,
+    )
 
 
 def _sparse_attention(source: Source) -> Attention:

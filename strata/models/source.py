@@ -9,6 +9,7 @@ from strata.models.model import Floats
 from strata.pack.experts import ExpertLayout, layer_experts
 from strata.pack.pack import Pack
 from strata.pack.tensor import Tensor
+from strata.pack.views import deinterleave
 
 _WITHOUT_SUFFIX = ("ssm_a", "ssm_dt.bias")
 
@@ -76,15 +77,36 @@ class Source:
         return self.matrix("ffn_gate_inp", self.pack.count("expert_count"), self.width)
 
     def experts(self, inner: int) -> ExpertLayout:
-        experts, used = self.pack.count("expert_count"), self.pack.count("expert_used_count")
-        if experts > MAX_EXPERTS or used > min(experts, MAX_USED):
-            raise self.pack.error(
-                f"it uses {used} of {experts} experts; the kernels take up to {MAX_USED} of {MAX_EXPERTS}."
-            )
+        experts = self.pack.count("expert_count")
+        used = self._used_of(experts)
         parts = [layer_experts(self.pack, f"blk.{each.layer}.", experts, self.width, inner) for each in self.layers()]
         for part in parts[0]:
             self._check_rows(part.first)
         return ExpertLayout(parts, experts, used)
+
+    def stacked_experts(self, experts: int) -> list[Tensor]:
+        """This layer's gate, up and down, each as one matrix with the rows of all experts."""
+
+        def stack(name: str, rows: int, cols: int | None) -> Tensor:
+            tensor = self.pack.tensor(self._full(name), experts, rows, cols)
+            tensor = replace(tensor, shape=(experts * rows, tensor.shape[2]))
+            self._check_rows(tensor)
+            return tensor
+
+        self._used_of(experts)
+        down = stack("ffn_down_exps", self.width, None)
+        inner = down.shape[1]
+        if self.has("ffn_gate_up_exps"):
+            return [*deinterleave(stack("ffn_gate_up_exps", 2 * inner, self.width), inner), down]
+        return [stack("ffn_gate_exps", inner, self.width), stack("ffn_up_exps", inner, self.width), down]
+
+    def _used_of(self, experts: int) -> int:
+        used = self.pack.count("expert_used_count")
+        if experts > MAX_EXPERTS or used > min(experts, MAX_USED):
+            raise self.pack.error(
+                f"it uses {used} of {experts} experts; the kernels take up to {MAX_USED} of {MAX_EXPERTS}."
+            )
+        return used
 
     def _flat(self, name: str, size: int) -> Tensor:
         """`size` values in any shape, as llama.cpp takes them."""

@@ -1,5 +1,6 @@
 """An opened model, in one file or several: checked access to its metadata and tensors."""
 
+import copy
 import hashlib
 import math
 from functools import cached_property
@@ -29,6 +30,12 @@ class Pack:
         self.architecture = str(self.metadata.get("general.architecture"))
         self._used: set[str] = set()
 
+    def with_tensors(self, path: Path, tensors: dict[str, Tensor]) -> "Pack":
+        """This metadata over other tensors."""
+        pack = copy.copy(self)
+        pack.path, pack.tensors, pack._used = path, tensors, set()
+        return pack
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.metadata, self.path)
@@ -57,7 +64,7 @@ class Pack:
             raise self.error(f"tensor {name} is missing. Convert the model again.")
         if len(shape) != len(tensor.shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
             mismatch = f"tensor {name} has the shape {list(tensor.shape)}, but the metadata implies {list(shape)}."
-            if tensor.path != self.path:
+            if tensor.path != self.path and self.path.is_file():
                 mismatch += f" Its part, {tensor.path.name}, may belong to another model: download that again."
             raise self.error(mismatch)
         self._used.add(name)
@@ -72,7 +79,10 @@ class Pack:
             what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
             raise self.error(f"this is {what}, not a language model. Name the model's own file.")
         if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
-            raise self.error("this is an MTP draft head, not a whole model. Name the model's own file.")
+            raise self.error(
+                "this is an MTP draft head, not a whole model. Name the model's own file, and give this one as "
+                "speculation.path."
+            )
         if not self.metadata.get(f"{self.architecture}.expert_count") and not any("_exps." in name for name in names):
             raise self.error(
                 f"this is a dense model (architecture {self.architecture!r}), which is unsupported: "

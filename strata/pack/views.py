@@ -1,30 +1,72 @@
-"""Matrices that are stored interleaved with one another."""
+"""Tensors that a file holds in another order than the kernels take. They are rearranged as they are read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
+
+_BATCH_BYTES = 16 << 20
+
+Rearrange = Callable[[NDArray[np.uint8]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class _Alternate(Tensor):
-    whole: Tensor
+class _Rearranged(Tensor):
+    stored: Tensor
     run: int
-    second: bool
+    rearrange: Rearrange
 
     def read(self, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
         out = np.empty(self.nbytes, np.uint8) if out is None else out
-        out[:] = self.whole.read().reshape(-1, 2, self.run * self.row_bytes)[:, int(self.second)].ravel()
+        run_bytes = self.run * self.stored.row_bytes
+        runs, batch = out.reshape(self.stored.nbytes // run_bytes, -1), max(1, _BATCH_BYTES // run_bytes)
+        for first in range(0, len(runs), batch):
+            target = runs[first : first + batch]
+            stored = self.stored.rows(first * self.run, len(target) * self.run).read().reshape(-1, run_bytes)
+            target[:] = self.rearrange(stored).reshape(len(target), -1).view(np.uint8)
         return out
+
+
+@dataclass(frozen=True)
+class _Chosen(Tensor):
+    stored: Tensor
+    ids: tuple[int, ...]
+
+    def read(self, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        out = np.empty(self.nbytes, np.uint8) if out is None else out
+        out[:] = RowTable(self.stored).read(np.array(self.ids))
+        return out
+
+
+def rearranged(stored: Tensor, shape: tuple[int, ...], run: int, rearrange: Rearrange) -> Tensor:
+    """Each `run` rows of `stored` give an equal part of the result. `rearrange` gets several runs, as [runs, bytes]."""
+    return _Rearranged(stored.name, shape, stored.format, stored.path, stored.offset, stored, run, rearrange)
 
 
 def deinterleave(whole: Tensor, run: int) -> tuple[Tensor, Tensor]:
     """The two matrices that take turns in `whole`, `run` rows at a time."""
     rows, cols = whole.shape
-    first, second = (
-        _Alternate(whole.name, (rows // 2, cols), whole.format, whole.path, whole.offset, whole, run, which)
-        for which in (False, True)
-    )
-    return first, second
+    return _halves(whole, (rows // 2, cols), 2 * run)
+
+
+def split_columns(whole: Tensor) -> tuple[Tensor, Tensor]:
+    """The left and the right half of a matrix, each a whole number of blocks wide."""
+    rows, cols = whole.shape
+    assert cols % (2 * whole.format.block) == 0
+    return _halves(whole, (rows, cols // 2), 1)
+
+
+def chosen_rows(whole: Tensor, ids: NDArray[np.int32]) -> Tensor:
+    shape = (len(ids), whole.shape[1])
+    return _Chosen(whole.name, shape, whole.format, whole.path, whole.offset, whole, tuple(ids.tolist()))
+
+
+def _halves(whole: Tensor, shape: tuple[int, int], run: int) -> tuple[Tensor, Tensor]:
+    half = run * whole.row_bytes // 2
+    first = rearranged(whole, shape, run, lambda runs: runs[:, :half])
+    return first, rearranged(whole, shape, run, lambda runs: runs[:, half:])

@@ -31,9 +31,11 @@ class Indexer:
         if KV_TILE % block_size or tokens % block_size:
             raise pack.error(f"an indexer that picks {tokens} tokens in blocks of {block_size} is unsupported.")
         rope = _rope(pack, size, neighbours=False)
+        rows = {"indexer.q_proj": heads * size, "indexer.k_proj": size}
+        q, k = source.matrices("indexer.qk_proj", rows, source.width)
         return Indexer(
-            source.matrix("indexer.q_proj", heads * size, source.width),
-            source.matrix("indexer.k_proj", size, source.width),
+            q,
+            k,
             source.vector("indexer.q_norm", size),
             source.vector("indexer.k_norm", size),
             IndexerShape(heads, size, block_size, tokens // block_size, rope, source.eps),
@@ -54,13 +56,20 @@ class Attention:
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
         q, k, v, *gate = ops.matmul(x, *self.projections)
+        attended = self._attend(ops, x, q, k, v)
+        [y] = ops.matmul(ops.activate(gate[0], "sigmoid", attended) if gate else attended, self.out)
+        return y
+
+    def fill(self, ops: Ops, x: Activation) -> None:
+        """Writes the cache and the indexer's keys, for positions whose output nothing reads."""
+        self._attend(ops, x, *ops.matmul(x, *self.projections[:3]))
+
+    def _attend(self, ops: Ops, x: Activation, q: Activation, k: Activation, v: Activation) -> Activation:
         if self.head_norms:
             q, k = (
                 ops.norm(y, weight, self.eps, self.head_size) for y, weight in zip((q, k), self.head_norms, strict=True)
             )
-        attended = ops.attention(q, k, v, self.cache, self.indexer(ops, x) if self.indexer else None)
-        [y] = ops.matmul(ops.activate(gate[0], "sigmoid", attended) if gate else attended, self.out)
-        return y
+        return ops.attention(q, k, v, self.cache, self.indexer(ops, x) if self.indexer else None)
 
     @staticmethod
     def read(
@@ -90,7 +99,7 @@ class Attention:
             projections,
             [source.vector(f"attn_{name}_norm", size) for name in "qk" if head_norms],
             source.matrix("attn_output", width, heads * size),
-            AttentionShape(heads, kv_heads, size, scale, _rope(pack, size, rope_neighbours)),
+            AttentionShape(heads, kv_heads, size, scale, _rope(pack, size, rope_neighbours), indexer and indexer.state),
             indexer,
             size,
             source.eps,

@@ -49,3 +49,23 @@ class Moe:
     def read(source: Source, *, shared: bool = False) -> "Moe":
         assert source.layer is not None
         return Moe(source.layer, source.router(), SharedExpert.read(source) if shared else None)
+
+
+@dataclass(frozen=True)
+class ResidentMoe:
+    """A MoE outside the tiers: its experts are loaded as dense weights are."""
+
+    router: Weight
+    experts: list[Weight]  # gate, up and down, each with all experts' rows
+    shared: SharedExpert
+
+    def __call__(self, ops: Ops, x: Activation) -> Activation:
+        gate, up, down = self.experts
+        logits, shared_logit = ops.matmul(x, self.router, self.shared.router)
+        return ops.resident_experts(x, logits, (gate, up, down), partial(self.shared, ops, x, shared_logit))
+
+    @staticmethod
+    def read(source: Source) -> "ResidentMoe":
+        # Sizes are the tensors' own, because a model with pruned experts may draft with the original's head.
+        router = source.matrix("ffn_gate_inp", None, source.width)
+        return ResidentMoe(router, source.stacked_experts(router.shape[0]), SharedExpert.read(source))

@@ -1,0 +1,111 @@
+"""The layer of an MTP head. Its cell i takes the state at position i and the token at i + 1, and predicts the next."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from strata.backends.ops import Activation, Ops, Weight
+from strata.models.layers.attention import Attention
+from strata.models.layers.embedding import Embedding
+from strata.models.layers.moe import ResidentMoe
+from strata.models.layers.streams import HyperConnected, StreamMix
+from strata.models.source import Source
+from strata.pack.views import split_columns
+
+
+class DraftLayer(Protocol):
+    @property
+    def join(self) -> "Join": ...
+
+    def state_of(self, ops: Ops, trunk: Activation) -> Activation:
+        """What the cells take of the trunk's last hidden states."""
+
+    def fill(self, ops: Ops, state: Activation) -> None:
+        """Writes the cells' keys and values, and stops there."""
+
+    def __call__(self, ops: Ops, state: Activation) -> tuple[Activation, Activation]:
+        """The state for the next cell of a chain, and the input of the output matrix."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """One projection of the normed embedding beside each normed stream of the state."""
+
+    embedding: Embedding
+    token_norm: Weight
+    state_norm: Weight
+    token_projection: Weight
+    state_projection: Weight
+    streams: int
+    width: int
+    eps: float
+
+    def __call__(self, ops: Ops, state: Activation) -> Activation:
+        [token] = ops.matmul(ops.norm(self.embedding(ops), self.token_norm, self.eps), self.token_projection)
+        streams = ops.reshape(ops.norm(state, self.state_norm, self.eps, self.width), self.width)
+        [streams] = ops.matmul(streams, self.state_projection)
+        return ops.add(ops.reshape(streams, self.streams * self.width), ops.repeat(token, self.streams), 1)
+
+    @staticmethod
+    def read(source: Source, embedding: Embedding, streams: int) -> "Join":
+        width = source.width
+        if source.has("nextn.e_proj"):
+            token, state = (source.matrix(f"nextn.{name}_proj", width, width) for name in "eh")
+        else:
+            joined = source.matrix("nextn.eh_proj", width, 2 * width)
+            if width % joined.format.block:
+                raise source.pack.error(
+                    f"{joined.name} cannot be halved between its {joined.format.name} blocks. Use a Q8_0 head."
+                )
+            token, state = split_columns(joined)
+        norms = source.vector("nextn.enorm", width), source.vector("nextn.hnorm", streams * width)
+        return Join(embedding, *norms, token, state, streams, width, source.eps)
+
+
+@dataclass(frozen=True)
+class PlainDraftLayer:
+    """Of a pre-norm stack. Its state is what the output matrix takes."""
+
+    trunk_norm: Weight
+    join: Join
+    attention_norm: Weight
+    attention: Attention
+    moe_norm: Weight
+    moe: ResidentMoe
+    output_norm: Weight
+    eps: float
+
+    def state_of(self, ops: Ops, trunk: Activation) -> Activation:
+        return ops.norm(trunk, self.trunk_norm, self.eps)
+
+    def fill(self, ops: Ops, state: Activation) -> None:
+        self.attention.fill(ops, ops.norm(self.join(ops, state), self.attention_norm, self.eps))
+
+    def __call__(self, ops: Ops, state: Activation) -> tuple[Activation, Activation]:
+        x = self.join(ops, state)
+        x = ops.add(x, self.attention(ops, ops.norm(x, self.attention_norm, self.eps)), 1)
+        x = ops.add(x, self.moe(ops, ops.norm(x, self.moe_norm, self.eps)), 1)
+        normed = ops.norm(x, self.output_norm, self.eps)
+        return normed, normed
+
+
+@dataclass(frozen=True)
+class StreamsDraftLayer:
+    """Of a model with hyper-connections. Its state is the residual streams."""
+
+    join: Join
+    attention_mix: StreamMix
+    attention: Attention
+    moe: HyperConnected
+    output_mix: StreamMix
+
+    def state_of(self, ops: Ops, trunk: Activation) -> Activation:
+        return trunk
+
+    def fill(self, ops: Ops, state: Activation) -> None:
+        x, _ = self.attention_mix(ops, self.join(ops, state))
+        self.attention.fill(ops, x)
+
+    def __call__(self, ops: Ops, state: Activation) -> tuple[Activation, Activation]:
+        residual = self.moe(ops, HyperConnected(self.attention_mix, self.attention)(ops, self.join(ops, state)))
+        [mixed] = self.output_mix(ops, residual)
+        return residual, mixed
