@@ -1,17 +1,73 @@
-"""The closing table: each arm's medians, and its decode speed as a ratio to the first arm's."""
+"""The closing tables in the terminal, and the summary in Markdown."""
 
 import io
+import re
 import statistics
 from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from strata.runner import tables
+from strata.runner.findings import Findings, one_line
 from strata.runner.results import Result
+from strata.runner.tables import Table
 
 _UNBOUNDED = 1000  # columns
+
+
+def show_summary(findings: Findings) -> None:
+    terminal = Console()
+    console = terminal if terminal.is_terminal else Console(width=_UNBOUNDED)  # a file has no edge to wrap at
+    shown = [tables.by_request(findings), tables.speeds(findings)]
+    if len(findings.arms) > 1:
+        shown.append(tables.verdicts(findings))
+    for table in shown:
+        if table.rows:
+            console.print(_rich(table))
+    for warning in findings.warnings:
+        console.print(Text(f"Warning: {one_line(warning)}"), soft_wrap=True)
+
+
+def markdown_table(findings: Findings) -> str:
+    table = tables.overview(findings)
+    rows = [[_code(row.arm.name).replace("|", r"\|") + row.arm.marks, *row.cells] for row in table.rows]
+    rule = [":--" if header in tables.WORDS else "--:" for header in table.headers]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [["arm", *table.headers], [":--", *rule], *rows])
+
+
+def as_markdown(findings: Findings) -> str:
+    """To paste into a bug tracker."""
+    failures = [f"{result.arm} #{result.repeat} {result.status}: {result.error}" for result in findings.failures]
+    parts = [_code(findings.command), markdown_table(findings), " ".join(tables.notes(findings))]
+    parts.append("\n".join(f"- {label}: {_plain(text)}" for label, text in tables.setup(findings)))
+    for title, lines in [("Warnings", findings.all_warnings), ("Not finished", failures)]:
+        if lines:
+            parts += [f"**{title}**", "\n".join(f"- {_code(line)}" for line in lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _rich(table: Table) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, collapse_padding=True)
+    drawn.add_column("arm", overflow="fold")
+    for header in table.headers:
+        drawn.add_column(header, justify="left" if header in tables.WORDS else "right", overflow="fold")
+    for row, above in zip(table.rows, [None, *table.rows], strict=False):
+        drawn.add_row(Text("" if above and above.arm is row.arm else row.arm.label), *map(Text, row.cells))
+    return drawn
+
+
+def _code(text: str) -> str:
+    """Inside a code span, nothing is markup, a link, a formula or a mention."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {one_line(text)} {fence}" if "`" in text else f"`{one_line(text)}`"
+
+
+def _plain(text: str) -> str:
+    """As it is, if no character of it can be markup."""
+    return text if re.fullmatch(r"(?:[^\W_]|[ ,.;:()%=+-])*", text) else _code(text)
 
 
 def print_summary(arms: list[str], results: list[Result]) -> None:
@@ -28,7 +84,7 @@ def markdown_summary(arms: list[str], results: list[Result]) -> str:
     return text.getvalue().strip()
 
 
-def _by_arm(arms: list[str], results: list[Result], lines: box.Box) -> Table:
+def _by_arm(arms: list[str], results: list[Result], lines: box.Box) -> RichTable:
     table = _table(lines, "arm", "runs", "decode tok/s", "ratio", "prompt tok/s", "file reads/token", "answers")
     baseline = _finished(results, arms[0])
     baseline_speed = _median((result.metrics for result in baseline), "decode_tok_s")
@@ -53,7 +109,7 @@ def _by_arm(arms: list[str], results: list[Result], lines: box.Box) -> Table:
     return table
 
 
-def _by_request(arms: list[str], results: list[Result], lines: box.Box) -> Table:
+def _by_request(arms: list[str], results: list[Result], lines: box.Box) -> RichTable:
     table = _table(lines, "arm", "request", "decode tok/s", "first token ms", "file reads/token")
     for arm in arms:
         requests = [request for result in _finished(results, arm) for request in result.requests]
@@ -66,8 +122,8 @@ def _by_request(arms: list[str], results: list[Result], lines: box.Box) -> Table
     return table
 
 
-def _table(lines: box.Box, *headers: str) -> Table:
-    table = Table(box=lines)
+def _table(lines: box.Box, *headers: str) -> RichTable:
+    table = RichTable(box=lines)
     for header in headers:
         table.add_column(header, justify="left" if header in ("arm", "request") else "right", overflow="fold")
     return table

@@ -1,0 +1,133 @@
+"""What a sweep found, arm by arm: the one source of the terminal's tables, the report and MLflow's aggregate runs."""
+
+import re
+import shlex
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from strata.runner.comparison import Comparison, finished
+from strata.runner.compose import Arm
+from strata.runner.folder import Sweep
+from strata.runner.job import Job
+from strata.runner.results import Result
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555")
+# Controls, halves of surrogate pairs, and what XML forbids or a terminal would act on.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class ArmFindings:
+    arm: Arm
+    job: Job | None  # None if the arm was refused
+    colour: str
+    results: list[Result]
+    comparison: Comparison
+
+    @property
+    def name(self) -> str:
+        return self.arm.name
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.comparison.verdict == "baseline"
+
+    @property
+    def verdict(self) -> str:
+        """Or why it has none."""
+        return self.comparison.verdict if self.finished else self.results[-1].status if self.results else "not run"
+
+    @property
+    def marks(self) -> str:
+        """What must stand beside its figures."""
+        return " (synthetic)" * self.comparison.synthetic + " (lossy)" * self.comparison.lossy
+
+    @property
+    def label(self) -> str:
+        return one_line(self.name) + self.marks
+
+    @cached_property
+    def finished(self) -> list[Result]:
+        return list(finished(self.results, self.name).values())
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Medians over the rounds."""
+        return medians(result.metrics for result in self.finished)
+
+    @cached_property
+    def request_metrics(self) -> dict[str, dict[str, float]]:
+        """By the request's name: medians over the rounds and seeds."""
+        requests = [request for result in self.finished for request in result.requests]
+        names = dict.fromkeys(request["name"] for request in requests)
+        return {name: medians(request["metrics"] for request in requests if request["name"] == name) for name in names}
+
+
+@dataclass(frozen=True)
+class Findings:
+    folder: Path
+    sweep: Sweep
+    results: list[Result]
+    comparisons: list[Comparison]  # in the order of the sweep's arms
+    warnings: list[str]  # about the sweep as a whole. Each result has its own.
+
+    @cached_property
+    def groups(self) -> list[list[ArmFindings]]:
+        """The arms that share a baseline."""
+        groups: dict[str, list[ArmFindings]] = {}
+        for arm, comparison in zip(self.sweep.arms, self.comparisons, strict=True):
+            results = [result for result in self.results if result.arm == arm.name]
+            job, colour = self.sweep.jobs.get(arm.name), colour_of(self.sweep, arm)
+            groups.setdefault(comparison.baseline_arm, []).append(ArmFindings(arm, job, colour, results, comparison))
+        return list(groups.values())
+
+    @property
+    def arms(self) -> list[ArmFindings]:
+        return [arm for group in self.groups for arm in group]
+
+    @property
+    def command(self) -> str:
+        return printable(shlex.join(["strata-run", "-m", *self.sweep.overrides]))
+
+    @property
+    def failures(self) -> list[Result]:
+        """The last attempt at each process that has never finished."""
+        done = {(result.arm, result.repeat) for result in self.results if result.status == "ok"}
+        last = {(result.arm, result.repeat): result for result in self.results}
+        return [result for process, result in last.items() if process not in done]
+
+    @property
+    def all_warnings(self) -> list[str]:
+        """Each once. One that only some arms gave names them."""
+        givers: dict[str, dict[str, None]] = {}
+        for result in self.results:
+            for warning in result.warnings:
+                givers.setdefault(warning, {})[result.arm] = None
+        return self.warnings + [
+            warning if len(arms) == len(self.sweep.arms) else f"{'; '.join(arms)}: {warning}"
+            for warning, arms in givers.items()
+        ]
+
+
+def colour_of(sweep: Sweep, arm: Arm) -> str:
+    return _COLOURS[sweep.arms.index(arm) % len(_COLOURS)]
+
+
+def medians(records: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Of each key, over the records that have it."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for key, value in record.items():
+            values.setdefault(key, []).append(value)
+    return {key: statistics.median(each) for key, each in values.items()}
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())

@@ -1,0 +1,119 @@
+"""A llama-server of our own: on loopback, behind a key, and dead with the process that started it."""
+
+import contextlib
+import ctypes
+import http.client
+import json
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any, Self
+
+from strata.errors import StrataError
+from strata.runner.llamacpp.build import PROGRAM
+from strata.runner.llamacpp.flags import Flags, words
+
+_LOOPBACK = "127.0.0.1"
+_PR_SET_PDEATHSIG = 1
+_POLL_S = 0.02
+
+
+class Server:
+    def __init__(self, program: Path, flags: Flags) -> None:
+        with socket.create_server((_LOOPBACK, 0)) as free:
+            self._port = free.getsockname()[1]
+        self._key, self._log = secrets.token_hex(16), deque[str](maxlen=50)
+        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+
+        def die_with_parent() -> None:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:
+                os._exit(1)
+
+        # LLAMA_ARG_ variables are flags too. They could move the address, or change the arm with no record of it.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+        self._process = subprocess.Popen(
+            [program, *words(flags), "--host", _LOOPBACK, "--port", str(self._port)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            env=environment | {"LLAMA_API_KEY": self._key},
+            preexec_fn=die_with_parent,
+        )
+        self._reader = threading.Thread(target=self._pass_log_on, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        """Returns once the model is loaded. The sweep's `timeout` bounds the wait."""
+        try:
+            while not self._is_ready():
+                if self._process.poll() is not None:
+                    raise self._death()
+                time.sleep(_POLL_S)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._reader.join(timeout=1)
+
+    def complete(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            status, body = self._exchange("POST", "/completion", json.dumps(request))
+        except (OSError, http.client.HTTPException) as error:
+            raise self._death() from error
+        if status != 200:
+            raise StrataError(f"{PROGRAM} refused a request with status {status}: {' '.join(body.split())[:300]}")
+        reply: dict[str, Any] = json.loads(body)
+        return reply
+
+    def peak_rss_mib(self) -> float | None:
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())
+        return int(peak[1]) / 1024 if peak else None
+
+    def _is_ready(self) -> bool:
+        try:
+            return self._exchange("GET", "/health")[0] == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def _exchange(self, method: str, path: str, body: str | None = None) -> tuple[int, str]:
+        with contextlib.closing(http.client.HTTPConnection(_LOOPBACK, self._port)) as connection:
+            headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
+            connection.request(method, path, body, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")
+
+    def _pass_log_on(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                self._log.append(line.strip())
+                print(line, end="", file=sys.stderr, flush=True)
+
+    def _death(self) -> StrataError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=5)
+        self._reader.join(timeout=1)
+        code = self._process.returncode
+        if code is None:
+            how = "stopped answering"
+        else:
+            how = (
+                f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            )
+        errors = (line for line in list(self._log) if re.search("error|failed|assert", line, re.I))
+        cause = next((f": {line[:300].rstrip('.')}" for line in errors), "")
+        return StrataError(f"{PROGRAM} {how}{cause}. Its output is in this process's log.")

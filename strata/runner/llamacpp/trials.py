@@ -1,0 +1,63 @@
+"""Finds llama.cpp's best flags by trying them, once for each build, model, machine and settings."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from strata.errors import StrataError
+from strata.paths import cached
+from strata.runner.job import Job
+from strata.runner.llamacpp.build import Build
+from strata.runner.llamacpp.completion import ask
+from strata.runner.llamacpp.flags import Candidate, Flags, words
+from strata.runner.llamacpp.server import Server
+
+FORMAT = 1
+_TOKENS, _PASSES = 48, 3  # the first pass fills the caches
+
+
+def fastest(
+    build: Build, job: Job, common: Flags, candidates: list[Candidate], files: list[Path]
+) -> tuple[Candidate, str]:
+    """The one that decodes fastest, and why. `files` are the model's."""
+    if len(candidates) == 1:
+        return candidates[0], "No other flags suit these budgets."
+
+    def try_all(path: Path) -> None:
+        outcomes = [_trial(build, job, common | candidate.flags) for candidate in candidates]
+        _drop_from_page_cache(files)
+        if all(isinstance(outcome, str) for outcome in outcomes):
+            raise StrataError(str(outcomes[-1]))
+        path.write_text(json.dumps(outcomes))
+
+    machine = [job.host.get(fact) for fact in ("name", "cpu", "gpu")]
+    facts = [build.version, str(build.program), build.program.stat().st_mtime_ns, job.model_stamp, machine, common]
+    key = json.dumps([*facts, [candidate.flags for candidate in candidates], max(map(len, job.prompts.values()))])
+    path = cached(f"llamacpp-v{FORMAT}/{hashlib.sha256(key.encode()).hexdigest()[:24]}.json", try_all)
+    speeds = [0.0 if isinstance(outcome, str) else outcome for outcome in json.loads(path.read_text())]
+    trials = (
+        f"{' '.join(words(candidate.flags))} ({f'{speed:.1f} tok/s' if speed else 'failed'})"
+        for candidate, speed in zip(candidates, speeds, strict=True)
+    )
+    return candidates[speeds.index(max(speeds))], f"The fastest of: {'; '.join(trials)}."
+
+
+def _trial(build: Build, job: Job, flags: Flags) -> float | str:
+    """Decode tokens per second, or why there are none."""
+    prompts = sorted(job.prompts.values(), key=len, reverse=True)
+    length = max(2, min(_TOKENS, job.settings.max_context - len(prompts[0])))
+    try:
+        with Server(build.program, flags) as server:
+            # Another prompt each time, or an expert cache would hold just what comes next.
+            answers = [ask(server, job, prompts[-number % len(prompts)], 0, length) for number in range(_PASSES)]
+    except StrataError as error:
+        return str(error)
+    return sum(a.decode_tokens for a in answers[1:]) / sum(a.decode_s for a in answers[1:])
+
+
+def _drop_from_page_cache(files: list[Path]) -> None:
+    """The measured process is to start as cold as any other."""
+    for path in files:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,97 @@
+"""What each kind of MLflow run holds: its name, tags, parameters and metrics."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from strata.runner.compose import Arm
+from strata.runner.findings import ArmFindings, Findings, colour_of, medians
+from strata.runner.folder import Sweep
+from strata.runner.results import Result
+
+_REQUEST_METRICS = ("decode_tok_s", "prompt_tok_s", "file_reads_per_token")
+_COMPARED = ("ratio", "prompt_ratio", "rounds", "kl_divergence", "top1_agreement")
+
+
+def name(arm: Arm, which: str) -> str:
+    """The swept values come first, because the UI's table cuts a name off after about 16 characters."""
+    values = ",".join(override.rpartition("=")[2].rpartition("/")[2] for override in arm.name.split(","))
+    return (f"{values} {which}" + (f" {arm.name}" if values != arm.name else ""))[:250]
+
+
+def sweep_tags(folder: Path, sweep: Sweep) -> dict[str, Any]:
+    return {
+        "kind": "sweep",
+        "sweep": folder.name,
+        "folder": folder,
+        "overrides": " ".join(sweep.overrides),
+        "synthetic": any(job.synthetic for job in sweep.jobs.values()),
+        **_host_tags(next((job.host for job in sweep.jobs.values()), {})),
+    }
+
+
+def _child_tags(folder: Path, sweep: Sweep, arm: Arm) -> dict[str, Any]:
+    return {"mlflow.parentRunId": sweep.mlflow_run_id, "mlflow.runColor": colour_of(sweep, arm), "sweep": folder.name}
+
+
+def process_tags(folder: Path, sweep: Sweep, arm: Arm, result: Result) -> dict[str, Any]:
+    return {
+        "kind": "process",
+        "answer_hash": result.answer_hash,
+        "lossy": result.lossy,
+        "synthetic": result.synthetic,
+        "error": result.error,
+        "warnings": "\n".join(result.warnings) or None,
+        **{f"decisions.{valid_key(key)}": value for key, value in result.decisions.items()},
+        **_child_tags(folder, sweep, arm),
+        **_host_tags(result.host),
+    }
+
+
+def arm_tags(findings: Findings, arm: ArmFindings) -> dict[str, Any]:
+    return {
+        "kind": "arm",
+        "arm": arm.name,
+        "lossy": arm.comparison.lossy,
+        "synthetic": arm.comparison.synthetic,
+        "mlflow.source.name": "strata-run",
+        **{key: getattr(arm.comparison, key) for key in ("verdict", "baseline_arm", "within", "same_answer")},
+        **_child_tags(findings.folder, findings.sweep, arm.arm),
+    }
+
+
+def _host_tags(host: dict[str, Any]) -> dict[str, Any]:
+    tags = {f"host.{key}": value for key, value in host.items()}
+    return tags | {"mlflow.source.name": "strata-run", "mlflow.source.git.commit": host.get("git_commit")}
+
+
+def params(sweep: Sweep, arm: Arm) -> dict[str, Any]:
+    if not (job := sweep.jobs.get(arm.name)):
+        return arm.config
+    budgets = {"vram": str(job.settings.vram), "ram": str(job.settings.ram)}
+    return arm.config | {"resolved": asdict(job.settings) | budgets}
+
+
+def arm_metrics(arm: ArmFindings) -> dict[str, float]:
+    compared = {key: getattr(arm.comparison, key) for key in _COMPARED}
+    if arm.comparison.interval:
+        compared["ratio_low"], compared["ratio_high"] = arm.comparison.interval
+    measured = medians(process_metrics(result) for result in arm.finished)
+    return measured | {key: value for key, value in compared.items() if value is not None}
+
+
+def process_metrics(result: Result) -> dict[str, float]:
+    several_seeds = len({request["seed"] for request in result.requests}) > 1
+    conditions = {f"conditions/{key}": value for key, value in result.conditions.items() if type(value) in (int, float)}
+    metrics = result.metrics | conditions
+    for request in result.requests:
+        label = valid_key(request["name"]).replace(".", "_") + (f"-{request['seed']}" if several_seeds else "")
+        metrics |= {
+            f"requests/{label}/{key}": value for key, value in request["metrics"].items() if key in _REQUEST_METRICS
+        }
+    return metrics
+
+
+def valid_key(text: str) -> str:
+    return re.sub(r"[^\w.\- ]", "_", text)[:180] or "_"

@@ -1,0 +1,142 @@
+"""A sweep's findings as tables and sentences of plain text, for the terminal, Markdown and HTML alike."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from strata.runner.findings import ArmFindings, Findings, one_line
+
+WORDS = ("request", "verdict", "answers")  # the columns that hold no figures
+ABSENT = "-"
+
+Columns = dict[str, Callable[[ArmFindings], str]]
+
+
+@dataclass(frozen=True)
+class Row:
+    arm: ArmFindings
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column, the arm, is in neither `headers` nor `cells`."""
+
+    headers: list[str]
+    rows: list[Row]
+
+
+def figure(value: float | None, style: str = ",.1f", unit: str = "") -> str:
+    return ABSENT if value is None else f"{value:{style}}{unit}"
+
+
+def _metric(name: str) -> Callable[[ArmFindings], str]:
+    return lambda arm: figure(arm.metrics.get(name))
+
+
+def _interval(arm: ArmFindings) -> str:
+    interval = arm.comparison.interval
+    return f"{interval[0]:.3f}–{interval[1]:.3f}" if interval and not arm.is_baseline else ABSENT
+
+
+def _answers(arm: ArmFindings) -> str:
+    if not arm.finished or arm.is_baseline:
+        return ABSENT
+    if arm.comparison.same_answer is None:
+        return "forced" if arm.job and arm.job.forced and not arm.job.llamacpp_bin else ABSENT
+    return "same" if arm.comparison.same_answer else "differ"
+
+
+_DECODE: Columns = {"runs": lambda arm: str(len(arm.finished)), "decode tok/s": _metric("decode_tok_s")}
+_COSTS: Columns = {"prompt tok/s": _metric("prompt_tok_s"), "file reads/token": _metric("file_reads_per_token")}
+_VERDICT: Columns = {
+    "ratio": lambda arm: figure(arm.comparison.ratio, ".3f", "x"),
+    "95% interval": _interval,
+    "verdict": lambda arm: arm.verdict,
+    "answers": _answers,
+    "KL": lambda arm: figure(arm.comparison.kl_divergence, ".3g"),
+    "top-1": lambda arm: figure(arm.comparison.top1_agreement, ".1%"),
+}
+
+
+def speeds(findings: Findings) -> Table:
+    return _by_arm(findings, _DECODE | _COSTS)
+
+
+def verdicts(findings: Findings) -> Table:
+    return _by_arm(findings, _VERDICT)
+
+
+def overview(findings: Findings) -> Table:
+    return _by_arm(findings, _DECODE | (_VERDICT if len(findings.arms) > 1 else {}) | _COSTS)
+
+
+def by_request(findings: Findings) -> Table:
+    metrics = ("decode_tok_s", "first_token_ms", "file_reads_per_token")
+    rows = [
+        Row(arm, [one_line(name), *(figure(medians.get(metric)) for metric in metrics)])
+        for arm in findings.arms
+        for name, medians in arm.request_metrics.items()
+    ]
+    return Table(["request", "decode tok/s", "first token ms", "file reads/token"], rows)
+
+
+def notes(findings: Findings) -> list[str]:
+    """How to read the overview."""
+    compared = [arm.comparison for arm in findings.arms if not arm.is_baseline]
+    sentences = {
+        "Speeds are medians over fresh processes.": True,
+        "A ratio is decode speed over the baseline's, paired within each round, and the verdict is unclear when its "
+        "interval includes 1.": compared,
+        "Each arm is compared with the baseline of its own group.": len(findings.groups) > 1,
+        "An interval needs two rounds.": any(each.rounds_paired == 1 for each in compared),
+        "KL (in nats per token) and top-1 agreement are against the baseline, on the same tokens.": any(
+            each.kl_divergence is not None for each in compared
+        ),
+        "Synthetic: the model has random weights and scripted routing, so its text means nothing.": any(
+            each.synthetic for each in findings.comparisons
+        ),
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]
+
+
+def setup(findings: Findings) -> list[tuple[str, str]]:
+    """What was measured, on what, and with which code. A line for each different value."""
+    jobs = findings.sweep.jobs.values()
+    hosts = [result.host for result in findings.results if result.host] or [job.host for job in jobs]
+    workloads = (
+        f"{_count(len(job.prompts), 'prompt')} × {_count(len(job.seeds), 'seed')}, "
+        f"{'' if job.ignore_eos else 'up to '}{_count(job.max_tokens, 'token')} each, "
+        + (f"temperature {job.sampler.temperature:g}" if job.sampler.temperature else "greedy")
+        for job in jobs
+    )
+    lines: dict[str, Iterable[str]] = {
+        "Model": (Path(job.model_path).name + " (synthetic)" * job.synthetic for job in jobs),
+        "Workload": workloads,
+        "Machine": map(_hardware, hosts),
+        "Ran on": (f"{job.settings.device}, {_count(job.settings.threads, 'thread')}" for job in jobs),
+        "Software": map(_software, hosts),
+    }
+    return [(label, one_line(text)) for label, texts in lines.items() for text in dict.fromkeys(texts)]
+
+
+def _by_arm(findings: Findings, columns: Columns) -> Table:
+    """Without the columns that no arm has anything in."""
+    kept = {header: cell for header, cell in columns.items() if any(cell(arm) != ABSENT for arm in findings.arms)}
+    return Table(list(kept), [Row(arm, [cell(arm) for cell in kept.values()]) for arm in findings.arms])
+
+
+def _hardware(host: dict[str, Any]) -> str:
+    text = f"{host.get('cpu')}, {_count(host.get('cores', 0), 'core')}, {host.get('ram_mib', 0) / 1024:.0f} GiB of RAM"
+    return text + (f"; {host['gpu']}, {host.get('vram_mib', 0) / 1024:.0f} GiB" if "gpu" in host else "")
+
+
+def _software(host: dict[str, Any]) -> str:
+    commit = host.get("git_commit", "")[:7] + ", modified" * bool(host.get("git_dirty"))
+    strata = f"strata {host.get('strata', '')}" + f" ({commit})" * bool(commit)
+    return ", ".join(filter(None, [strata, host.get("cuda"), f"Python {host.get('python')}", host.get("os")]))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
