@@ -93,11 +93,13 @@ class Findings:
         return printable(shlex.join(["strata-run", "-m", *self.sweep.overrides]))
 
     @property
-    def failures(self) -> list[Result]:
-        """The last attempt at each process that has never finished."""
-        done = {(result.arm, result.repeat) for result in self.results if result.status == "ok"}
-        last = {(result.arm, result.repeat): result for result in self.results}
-        return [result for process, result in last.items() if process not in done]
+    def failures(self) -> list[list[Result]]:
+        """For each arm that has any: the last attempt at each of its rounds that never finished."""
+        found = []
+        for arm in self.arms:
+            done = {result.repeat for result in arm.finished}
+            found.append(list({result.repeat: result for result in arm.results if result.repeat not in done}.values()))
+        return [results for results in found if results]
 
     @property
     def all_warnings(self) -> list[str]:

@@ -40,7 +40,7 @@ def markdown_table(findings: Findings) -> str:
 
 def as_markdown(findings: Findings) -> str:
     """To paste into a bug tracker."""
-    failures = [f"{result.arm} #{result.repeat} {result.status}: {result.error}" for result in findings.failures]
+    failures = [tables.failure(results) for results in findings.failures]
     parts = [_code(findings.command), markdown_table(findings), " ".join(tables.notes(findings))]
     parts.append("\n".join(f"- {label}: {_plain(text)}" for label, text in tables.setup(findings)))
     for title, lines in [("Warnings", findings.all_warnings), ("Not finished", failures)]:

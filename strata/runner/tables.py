@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from strata.runner.findings import ArmFindings, Findings, one_line
+from strata.runner.results import Result
 
 WORDS = ("request", "verdict", "answers")  # the columns that hold no figures
 ABSENT = "-"
@@ -99,6 +100,12 @@ def notes(findings: Findings) -> list[str]:
         ),
     }
     return [sentence for sentence, applies in sentences.items() if applies]
+
+
+def failure(results: list[Result]) -> str:
+    """One arm's unfinished rounds, with the latest reason."""
+    rounds = ", ".join(str(result.repeat) for result in results)
+    return one_line(f"{results[-1].arm}, round {rounds}: {results[-1].error}")
 
 
 def setup(findings: Findings) -> list[tuple[str, str]]:

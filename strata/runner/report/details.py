@@ -1,0 +1,109 @@
+"""What a sceptic asks next: each arm's settings, decisions, conditions and metrics, each round, and the answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from strata.runner import run_fields
+from strata.runner.compose import flatten
+from strata.runner.findings import ArmFindings, Findings
+from strata.runner.results import Result
+from strata.runner.tables import ABSENT, figure
+
+_LOG_LINES, _LOG_BYTES = 20, 4000
+
+Facts = dict[str, list[str]]  # by key, a value for each arm
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int
+    givers: dict[str, list[int]]  # the rounds, by arm
+
+
+def settings(findings: Findings) -> Facts:
+    """With what `auto` came to, under `resolved`."""
+    return _facts(findings, lambda arm: dict(flatten(run_fields.params(findings.sweep, arm.arm))))
+
+
+def differing(facts: Facts) -> Facts:
+    return {key: values for key, values in facts.items() if len(set(values)) > 1}
+
+
+def decisions(arm: ArmFindings) -> dict[str, str]:
+    return _over_rounds([result.decisions for result in arm.finished])
+
+
+def conditions(findings: Findings) -> Facts:
+    return _facts(findings, lambda arm: _over_rounds([result.conditions for result in arm.finished]))
+
+
+def metrics(findings: Findings) -> Facts:
+    return _facts(findings, lambda arm: {key: _number(value) for key, value in arm.metrics.items()})
+
+
+def rounds(findings: Findings) -> Facts:
+    """Each process's decode speed, and its place in its round."""
+    hosts = {result.repeat: result.host["name"] for result in findings.results if "name" in result.host}
+    table = {}
+    for repeat in sorted({result.repeat for result in findings.results}):
+        last = {result.arm: result for result in findings.results if result.repeat == repeat}
+        order = sorted(last, key=lambda name: last[name].started)
+        cells = {name: f"{_speed(result)} ({order.index(name) + 1})" for name, result in last.items()}
+        host = f" on {hosts[repeat]}" if len(set(hosts.values())) > 1 and repeat in hosts else ""
+        table[f"round {repeat}{host}"] = [cells.get(arm.name, ABSENT) for arm in findings.arms]
+    return table
+
+
+def answers(findings: Findings) -> dict[tuple[str, int], list[Answer]]:
+    """By request and seed, each different answer once."""
+    found: dict[tuple[str, int], dict[tuple[int, ...], Answer]] = {}
+    for arm in findings.arms:
+        for result in arm.finished:
+            for request in result.requests:
+                ids, known = tuple(request["output_ids"]), found.setdefault((request["name"], request["seed"]), {})
+                answer = known.setdefault(ids, Answer(request["text"], len(ids), {}))
+                answer.givers.setdefault(arm.name, []).append(result.repeat)
+    return {request: list(each.values()) for request, each in found.items()}
+
+
+def prompts(findings: Findings) -> dict[str, str]:
+    """By name, those that are part of the config. The text of a user's own file of prompts is not."""
+    workloads = (arm.arm.config["workload"] for arm in findings.arms)
+    requests = (request for workload in workloads if not workload["path"] for request in workload["requests"])
+    return {str(request.get("name")): request.get("prompt") or request.get("text") or "" for request in requests}
+
+
+def log_tail(findings: Findings, result: Result) -> str:
+    if not result.log or not (path := findings.folder / result.log).is_file():
+        return ""
+    with path.open("rb") as log:
+        log.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        return "\n".join(log.read().decode(errors="replace").splitlines()[-_LOG_LINES:])
+
+
+def _facts(findings: Findings, of: Callable[[ArmFindings], dict[str, Any]]) -> Facts:
+    each = [of(arm) for arm in findings.arms]
+    keys = dict.fromkeys(key for facts in each for key in facts)
+    return {key: [ABSENT if facts.get(key) is None else str(facts[key]) for facts in each] for key in keys}
+
+
+def _over_rounds(records: list[dict[str, Any]]) -> dict[str, str]:
+    """For each key, the range of its numbers, or its different texts."""
+    found = {}
+    for key in dict.fromkeys(key for record in records for key in record):
+        values = [record[key] for record in records if record.get(key) is not None]
+        if values and all(type(value) in (int, float) for value in values):
+            found[key] = " to ".join(dict.fromkeys(map(_number, (min(values), max(values)))))
+        else:
+            found[key] = " | ".join(dict.fromkeys(map(str, values)))
+    return found
+
+
+def _speed(result: Result) -> str:
+    return figure(result.metrics.get("decode_tok_s")) if result.status == "ok" else result.status
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"

@@ -1,0 +1,82 @@
+"""The numbers behind the plots."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.runner.findings import ArmFindings, medians
+from strata.runner.results import Result
+
+TIERS = {"V": "VRAM", "R": "RAM", "F": "file"}
+PARTS = ("experts on the CPU", "waiting for the file", "other host work on experts", "the rest", "not broken down")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Of decode tokens, counted from the start of their request."""
+
+    start: int
+    end: int
+    figures: dict[str, float]
+
+
+Conversation = dict[tuple[str, int], list[Stretch]]  # by the request's name and seed, in the order they ran
+
+
+def conversation(arm: ArmFindings) -> Conversation:
+    """Medians over the rounds."""
+    found: dict[tuple[str, int], dict[tuple[int, int], list[dict[str, float]]]] = {}
+    for result in arm.finished:
+        for request, stretches in _conversation(result).items():
+            for stretch in stretches:
+                found.setdefault(request, {}).setdefault((stretch.start, stretch.end), []).append(stretch.figures)
+    merged: Conversation = {}
+    for request, spans in found.items():
+        # Rounds whose answers differ in length end their last stretch at different tokens. The longest stands.
+        ends = dict(sorted(spans.keys()))
+        merged[request] = [Stretch(start, end, medians(spans[start, end])) for start, end in ends.items()]
+    return merged
+
+
+def token_time(arm: ArmFindings) -> dict[str, float]:
+    """Milliseconds of a decode token by PARTS. They add up to the time at the arm's median speed."""
+    metrics = arm.metrics
+    if not metrics.get("decode_tok_s"):
+        return {}
+    whole = 1e3 / metrics["decode_tok_s"]
+    if "host_pool_ms_per_token" not in metrics:
+        return {PARTS[-1]: whole}
+    computing, waiting, pool = (
+        metrics.get(f"{name}_ms_per_token", 0) for name in ("cpu_expert", "file_wait", "host_pool")
+    )
+    edges = np.minimum([0, computing, computing + waiting, max(pool, computing + waiting), whole], whole)
+    return dict(zip(PARTS, np.diff(edges).tolist(), strict=False))
+
+
+def residency(arm: ArmFindings) -> dict[str, NDArray[np.intp]]:
+    """At the `start` and `end` of its first finished process: [layers, experts] places in TIERS."""
+    recorded = next((result.residency for result in arm.finished if result.residency), {})
+    places = {letter: place for place, letter in enumerate(TIERS)}
+    return {
+        when: np.array([[places[letter] for letter in layer] for layer in layers]) for when, layers in recorded.items()
+    }
+
+
+def _conversation(result: Result) -> Conversation:
+    """A result with no timeline has its speeds, and each request's reads as a whole."""
+    points = result.timeline or [{"token": token, "tok_s": speed} for token, speed in result.speed_over_time]
+    lengths = [int(request["metrics"].get("decode_tokens", 0)) for request in result.requests]
+    found: Conversation = {}
+    for request, (first, last) in zip(
+        result.requests, itertools.pairwise(itertools.accumulate(lengths, initial=0)), strict=True
+    ):
+        own = [point for point in points if first < point["token"] <= last]
+        edges = itertools.pairwise([0, *(point["token"] - first for point in own)])
+        figures = (request["metrics"] | point for point in own)
+        found[request["name"], request["seed"]] = [
+            Stretch(start, end, {key: each[key] for key in ("tok_s", "file_reads_per_token") if key in each})
+            for (start, end), each in zip(edges, figures, strict=True)
+        ]
+    return found
