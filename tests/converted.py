@@ -12,6 +12,7 @@ from strata.paths import cached
 from tests import llamacpp
 
 FAMILIES = ("granitemoe", "qwen3moe", "qwen35moe", "qwen4exp")
+HEAD_FORMS = {"qwen35moe": ("block", "sidecar"), "qwen4exp": ("sidecar", "shared", "packed", "folder")}
 GENERATOR = Path(__file__).with_name("make_converted.py")
 
 
@@ -22,16 +23,38 @@ class Oracle:
     logits: np.ndarray  # [len(ids), vocabulary] float32
 
 
+@dataclass(frozen=True)
+class HeadOracle:
+    model: Path
+    path: Path | None  # for speculation.path
+    ids: list[int]
+    cells: np.ndarray  # [len(ids) - 1, vocabulary]: the logits of each cell, from the trunk's states
+    chains: dict[int, np.ndarray]  # [7, vocabulary] logits of greedy drafts, by the count of committed tokens
+
+
 def tiny(family: str, other_spelling: bool = False) -> Oracle:
     """The other spelling has merged the tensors that the converter leaves apart by default, and the reverse.
 
     That of qwen35moe also has an MTP block. The logits are the same.
     """
-    key = hashlib.sha256(GENERATOR.read_bytes()).hexdigest()[:16]
-    folder = cached(f"oracles/{key}/complete", _generate).parent
+    folder = _folder()
     with np.load(folder / f"{family}.npz") as saved:
         path = folder / f"{family}{'-other' if other_spelling else ''}.gguf"
         return Oracle(path, saved["ids"].tolist(), saved["logits"])
+
+
+def tiny_head(family: str, form: str = "sidecar") -> HeadOracle:
+    """A random MTP head for `tiny(family)`, with the same logits in each of its HEAD_FORMS."""
+    folder, trunk = _folder(), tiny(family, other_spelling=form == "block")
+    path = None if form == "block" else folder / f"{family}-mtp-{form}{'' if form == 'folder' else '.gguf'}"
+    with np.load(folder / f"{family}-mtp.npz") as saved:
+        chains = dict(zip(saved["starts"].tolist(), saved["chains"], strict=True))
+        return HeadOracle(trunk.path, path, trunk.ids, saved["cells"], chains)
+
+
+def _folder() -> Path:
+    key = hashlib.sha256(GENERATOR.read_bytes() + GENERATOR.with_name("mtp_oracle.py").read_bytes()).hexdigest()[:16]
+    return cached(f"oracles/{key}/complete", _generate).parent
 
 
 def _generate(marker: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -75,7 +76,7 @@ def new_model(family):
     return transformers.Qwen4ExpForCausalLM(config)
 
 
-def randomise(model):
+def randomise(model, tied=False):
     """Fresh norms are the identity and a fresh n-gram convolution is zero, which would hide mistakes."""
     for name, values in model.named_parameters():
         noise = torch.randn_like(values)
@@ -86,7 +87,7 @@ def randomise(model):
         elif "norm" in name:
             values.add_(0.2 * noise)
         elif "embed_tokens" in name or "ngram_embedding" in name:
-            values.copy_(noise * (0.15 if model.config.tie_word_embeddings else 1))
+            values.copy_(noise * (0.15 if tied else 1))
         else:
             # Each block adds a fraction of the residual, so that rounding errors do not grow from layer to layer.
             writes_residual = any(part in name for part in ("o_proj", "out_proj", "down_proj", "value_proj"))
@@ -103,11 +104,11 @@ def logits_of(model, ids):
     return model(torch.from_numpy(ids)[None], use_cache=False).logits[0].numpy()
 
 
-def index_margin(model, ids):
-    """The least lead of a chosen block over a dropped one. transformers breaks ties as it pleases."""
+def index_margin(model, run):
+    """The least lead of a chosen block over a dropped one during `run`. transformers breaks ties as it pleases."""
     module, config = sys.modules[type(model).__module__], model.config
     with patch.object(module, "select_compression_indices", wraps=module.select_compression_indices) as select:
-        logits_of(model, ids)
+        run()
     kept, margins = config.indexer_budget // config.indexer_compress_ratio, []
     for call in select.call_args_list:
         for position, scores in enumerate(call.args[0][0].numpy()):
@@ -129,18 +130,41 @@ def save(model, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def add_mtp_block(folder, config):
-    """transformers' classes have no such block, so it is the last layer again under the checkpoints' names."""
-    weights, width = load_file(folder / "model.safetensors"), config.hidden_size
-    last = f".layers.{config.num_hidden_layers - 1}."
-    weights |= {f"mtp.layers.0.{name.split(last)[1]}": w.clone() for name, w in weights.items() if last in name}
-    weights["mtp.fc.weight"] = torch.randn(width, 2 * width) / (2 * width) ** 0.5
-    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-        weights[f"mtp.{norm}.weight"] = 0.2 * torch.randn(width)
-    save_file(weights, folder / "model.safetensors")
+def add_head(family, model, ids, folder, out):
+    """Adds a random MTP head to the checkpoint, and saves its logits."""
+    import mtp_oracle
+
+    sparse, states = family == "qwen4exp", mtp_oracle.trunk_states(model, ids)
+    for seed in range(50):  # until no choice is close enough for rounding to change it
+        torch.manual_seed(seed)
+        head = mtp_oracle.new_head(model, **dict(moe_intermediate_size=64) if sparse else {})  # a whole Q2_0 block
+        randomise(head.layers)
+        mtp_oracle.make_exact(head)
+        run = partial(mtp_oracle.head_logits, head, states, ids)
+        if sparse and index_margin(model, run) < 1e-3:
+            continue
+        logits = run()
+        if np.diff(np.sort(logits["chains"])[..., -2:]).min() > 0.01:
+            break
+    else:
+        raise AssertionError("Every head has a near-tie.")
+    np.savez(out / f"{family}-mtp.npz", **logits)
+
+    weights = mtp_oracle.checkpoint_weights(head)
+    if sparse:
+        mtp_oracle.write_packed(weights, out / f"{family}-mtp-packed.gguf")
+        mtp_oracle.write_folder(weights, out / f"{family}-mtp-folder")
+    checkpoint = load_file(folder / "model.safetensors") | {f"mtp.{name}": values for name, values in weights.items()}
+    save_file(checkpoint, folder / "model.safetensors")
 
 
-def convert(family, folder, path, *flags, **overrides):
+def without_vocabulary(model_class):
+    """Overrides for a sidecar that shares the embedding and the output matrix, which this converter cannot write."""
+    keep = model_class.filter_tensors
+    return dict(filter_tensors=classmethod(lambda _, item: keep(item) if item[0].startswith("mtp.") else None))
+
+
+def convert(family, folder, path, *flags, shared=False, **overrides):
     """Runs the converter's command, with `overrides` for attributes of its model class."""
     import convert_hf_to_gguf as converter
 
@@ -156,6 +180,9 @@ def convert(family, folder, path, *flags, **overrides):
 
     if family == "qwen4exp":
         overrides["set_gguf_parameters"] = set_parameters_of_sparse_layers
+    if shared:
+        overrides |= without_vocabulary(model_class)
+    overrides = dict(no_mtp=False, mtp_only=False) | overrides  # its flags set these for good
     arguments = ["convert", str(folder), "--outtype=f32", f"--outfile={path}", f"--model-name=tiny {family}", *flags]
     with patch.multiple(model_class, **overrides), patch.object(sys, "argv", arguments):
         converter.main()
@@ -164,11 +191,12 @@ def convert(family, folder, path, *flags, **overrides):
 def write(family, out):
     torch.manual_seed(0)
     model = new_model(family).eval()
-    randomise(model)
+    randomise(model, model.config.tie_word_embeddings)
     ids = random_ids(0)
     if family == "qwen4exp":
-        ids = max(map(random_ids, range(20)), key=lambda ids: index_margin(model, ids))
-        assert index_margin(model, ids) > 1e-3
+        margins = {seed: index_margin(model, partial(logits_of, model, random_ids(seed))) for seed in range(20)}
+        ids = random_ids(max(margins, key=margins.get))
+        assert max(margins.values()) > 1e-3
     np.savez(out / f"{family}.npz", ids=ids, logits=logits_of(model, ids))
 
     with tempfile.TemporaryDirectory() as name:
@@ -177,8 +205,12 @@ def write(family, out):
         convert(family, folder, out / f"{family}.gguf", no_mtp=True)
         if family == "qwen4exp":
             convert(family, folder, other, no_mtp=True, _SHARED_INPUT_MERGES=())
+            add_head(family, model, ids, folder, out)
+            convert(family, folder, out / f"{family}-mtp-sidecar.gguf", "--mtp")
+            convert(family, folder, out / f"{family}-mtp-shared.gguf", "--mtp", shared=True, _SHARED_INPUT_MERGES=())
         elif family == "qwen35moe":
-            add_mtp_block(folder, model.config)
+            add_head(family, model, ids, folder, out)
+            convert(family, folder, out / f"{family}-mtp-sidecar.gguf", "--mtp")
             convert(family, folder, other, "--fuse-qkv", "--fuse-gate-up-exps")
         else:  # the converter cannot fuse these families' experts
             convert(family, folder, other, "--fuse-qkv")
@@ -186,7 +218,7 @@ def write(family, out):
 
 if __name__ == "__main__":
     source, out = map(Path, sys.argv[1:])
-    sys.path[:1] = [str(source), str(source / "gguf-py")]
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     with torch.no_grad():
