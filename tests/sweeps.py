@@ -55,10 +55,9 @@ def result_for(arm, repeat, speed, prompts=PROMPTS, tokens=64, shape=(4, 8), tex
         }
         for name in prompts
     ]
-    residency = {
-        when: ["".join(layer) for layer in random.choice(list("VRF"), shape, p=[0.1, 0.6, 0.3])]
-        for when in ("start", "end")
-    }
+    start, other = random.choice(list("VRF"), (2, *shape), p=[0.1, 0.6, 0.3])
+    end = np.where(random.random(shape) < 0.1, other, start)
+    residency = {"start": list(map("".join, start)), "end": list(map("".join, end))}
     started = 1_700_000_000 + 100 * repeat + random.random()
     result = Result(arm, repeat, 1, "ok", answer_hash="same", started=started, ended=started + 9, host=HOST)
     speeds = [(point["token"], point["tok_s"]) for point in timeline]

@@ -14,7 +14,10 @@ from strata.runner.folder import Sweep
 from strata.runner.job import Job
 from strata.runner.results import Result
 
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555")
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555"),  # colour-blind safe
+    *("#6a3d9a", "#8c564b", "#a6d854", "#c51b7d", "#17becf", "#6b6b00", "#fb9a99", "#b3b3b3"),
+)
 # Controls, halves of surrogate pairs, and what XML forbids or a terminal would act on.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -23,6 +26,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 class ArmFindings:
     arm: Arm
     job: Job | None  # None if the arm was refused
+    number: int  # from 1, in the sweep's order
     colour: str
     results: list[Result]
     comparison: Comparison
@@ -59,6 +63,15 @@ class ArmFindings:
         return medians(result.metrics for result in self.finished)
 
     @cached_property
+    def decisions(self) -> dict[str, str]:
+        """Those of its first finished process, and in how many rounds that held, unless in all."""
+        found = {}
+        for key, text in (self.finished[0].decisions if self.finished else {}).items():
+            rounds = sum(result.decisions.get(key) == text for result in self.finished)
+            found[key] = f"{text}" + f" (in {rounds} of {len(self.finished)} rounds)" * (rounds < len(self.finished))
+        return found
+
+    @cached_property
     def request_metrics(self) -> dict[str, dict[str, float]]:
         """By the request's name: medians over the rounds and seeds."""
         requests = [request for result in self.finished for request in result.requests]
@@ -78,10 +91,12 @@ class Findings:
     def groups(self) -> list[list[ArmFindings]]:
         """The arms that share a baseline."""
         groups: dict[str, list[ArmFindings]] = {}
-        for arm, comparison in zip(self.sweep.arms, self.comparisons, strict=True):
+        for number, (arm, comparison) in enumerate(zip(self.sweep.arms, self.comparisons, strict=True), 1):
             results = [result for result in self.results if result.arm == arm.name]
-            job, colour = self.sweep.jobs.get(arm.name), colour_of(self.sweep, arm)
-            groups.setdefault(comparison.baseline_arm, []).append(ArmFindings(arm, job, colour, results, comparison))
+            found = ArmFindings(
+                arm, self.sweep.jobs.get(arm.name), number, colour_of(self.sweep, arm), results, comparison
+            )
+            groups.setdefault(comparison.baseline_arm, []).append(found)
         return list(groups.values())
 
     @property

@@ -43,7 +43,12 @@ def as_markdown(findings: Findings) -> str:
     failures = [tables.failure(results) for results in findings.failures]
     parts = [_code(findings.command), markdown_table(findings), " ".join(tables.notes(findings))]
     parts.append("\n".join(f"- {label}: {_plain(text)}" for label, text in tables.setup(findings)))
-    for title, lines in [("Warnings", findings.all_warnings), ("Not finished", failures)]:
+    decisions = [
+        f"{key}: {text}" + f" [{'; '.join(arm.name for arm in arms)}]" * bool(arms)
+        for key, text, arms in tables.decisions(findings)
+        if not key.endswith("_reason")
+    ]
+    for title, lines in [("Decisions", decisions), ("Warnings", findings.all_warnings), ("Not finished", failures)]:
         if lines:
             parts += [f"**{title}**", "\n".join(f"- {_code(line)}" for line in lines)]
     return "\n\n".join(parts) + "\n"

@@ -88,13 +88,11 @@ def notes(findings: Findings) -> list[str]:
     compared = [arm.comparison for arm in findings.arms if not arm.is_baseline]
     sentences = {
         "Speeds are medians over fresh processes.": True,
-        "A ratio is decode speed over the baseline's, paired within each round, and the verdict is unclear when its "
-        "interval includes 1.": compared,
+        "Ratios are of decode speed, paired within rounds, and unclear if the interval includes 1.": compared,
         "Each arm is compared with the baseline of its own group.": len(findings.groups) > 1,
         "An interval needs two rounds.": any(each.rounds_paired == 1 for each in compared),
-        "KL (in nats per token) and top-1 agreement are against the baseline, on the same tokens.": any(
-            each.kl_divergence is not None for each in compared
-        ),
+        "KL (in nats per token) and top-1 agreement are on the same tokens, against the baseline or, if that is lossy "
+        "too, the first arm that is not.": any(each.kl_divergence is not None for each in findings.comparisons),
         "Synthetic: the model has random weights and scripted routing, so its text means nothing.": any(
             each.synthetic for each in findings.comparisons
         ),
@@ -108,12 +106,23 @@ def failure(results: list[Result]) -> str:
     return one_line(f"{results[-1].arm}, round {rounds}: {results[-1].error}")
 
 
+def decisions(findings: Findings) -> list[tuple[str, str, list[ArmFindings]]]:
+    """What was decided about what, and by which arms. None are named if all that finished agree."""
+    arms = [arm for arm in findings.arms if arm.finished]
+    found = []
+    for key in dict.fromkeys(key for arm in arms for key in arm.decisions):
+        for text in dict.fromkeys(arm.decisions[key] for arm in arms if key in arm.decisions):
+            deciders = [arm for arm in arms if arm.decisions.get(key) == text]
+            found.append((key, text, deciders if len(deciders) < len(arms) else []))
+    return found
+
+
 def setup(findings: Findings) -> list[tuple[str, str]]:
     """What was measured, on what, and with which code. A line for each different value."""
     jobs = findings.sweep.jobs.values()
     hosts = [result.host for result in findings.results if result.host] or [job.host for job in jobs]
     workloads = (
-        f"{_count(len(job.prompts), 'prompt')} × {_count(len(job.seeds), 'seed')}, "
+        f"{_count(len(job.prompts), 'prompt')} with {_count(len(job.seeds), 'seed')}, "
         f"{'' if job.ignore_eos else 'up to '}{_count(job.max_tokens, 'token')} each, "
         + (f"temperature {job.sampler.temperature:g}" if job.sampler.temperature else "greedy")
         for job in jobs
@@ -141,7 +150,7 @@ def _hardware(host: dict[str, Any]) -> str:
 
 def _software(host: dict[str, Any]) -> str:
     commit = host.get("git_commit", "")[:7] + ", modified" * bool(host.get("git_dirty"))
-    strata = f"strata {host.get('strata', '')}" + f" ({commit})" * bool(commit)
+    strata = f"strata {host.get('strata', '')}".strip() + f" ({commit})" * bool(commit)
     return ", ".join(filter(None, [strata, host.get("cuda"), f"Python {host.get('python')}", host.get("os")]))
 
 

@@ -24,15 +24,15 @@ class Answer:
 
 def settings(findings: Findings) -> Facts:
     """With what `auto` came to, under `resolved`."""
-    return _facts(findings, lambda arm: dict(flatten(run_fields.params(findings.sweep, arm.arm))))
+
+    def of(arm: ArmFindings) -> dict[str, Any]:
+        return dict(flatten(run_fields.params(findings.sweep, arm.arm) | {"environment": arm.arm.environment}))
+
+    return _facts(findings, of)
 
 
 def differing(facts: Facts) -> Facts:
     return {key: values for key, values in facts.items() if len(set(values)) > 1}
-
-
-def decisions(arm: ArmFindings) -> dict[str, str]:
-    return _over_rounds([result.decisions for result in arm.finished])
 
 
 def conditions(findings: Findings) -> Facts:

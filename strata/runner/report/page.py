@@ -38,7 +38,6 @@ def _page(findings: Findings, plots: dict[str, str]) -> str:
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
         findings=findings,
         date=f"{datetime.fromtimestamp(started, UTC):%Y-%m-%d %H:%M} UTC" if started else "",
-        numbers={arm.name: number for number, arm in enumerate(findings.arms, 1)},
         plots=plots,
         tables=tables,
         details=details,

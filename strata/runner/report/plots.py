@@ -2,8 +2,6 @@
 
 import io
 import itertools
-import textwrap
-import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,15 +14,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from strata.runner.findings import ArmFindings, Findings, one_line
+from strata.runner.findings import ArmFindings, Findings
 from strata.runner.report import series
+from strata.runner.report.labels import arm_label, cut, width
 
 _WIDTH = 10.0  # inches
 _LABEL_COLUMNS = 44
 _MOST_PROMPTS = 12  # that get a name on an axis
 _INK, _FAINT = "#1f2328", "#d0d7de"
 _TIER_COLOURS = ("#1b4f8a", "#8fc1e3", "#f3e3c3")
-_PART_COLOURS = dict(zip(series.PARTS, ("#3b7a6a", "#c8553d", "#e8c170", "#aab4be", "#dfe3e8"), strict=True))
+_PART_COLOURS = dict(zip(series.PARTS, ("#3b7a6a", "#c8553d", "#e8c170", "#a99bd4", "#aab4be", "#dfe3e8"), strict=True))
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "strata",
@@ -100,7 +99,7 @@ def _ratios(axes: Axes, arms: list[ArmFindings]) -> None:
         if arm.comparison.interval and not arm.is_baseline:
             axes.plot(arm.comparison.interval, [row, row], "|-", color=arm.colour, linewidth=2, markersize=8, mew=2)
         axes.plot(ratio, row, "o", color=arm.colour, mec=_INK, mew=0.6, markersize=7)
-        verdict = "baseline" if arm.is_baseline else f"{ratio - 1:+.1%} {arm.verdict}"
+        verdict = "baseline" if arm.is_baseline else f"{ratio - 1:+.1%}, {arm.verdict}"
         axes.text(1.02, row, verdict, transform=axes.get_yaxis_transform(), va="center")
 
 
@@ -110,18 +109,18 @@ def _prompts(findings: Findings) -> Figure | None:
         return None
     names = list(dict.fromkeys(name for arm in arms for name in arm.request_metrics))
     figure = _with_legend(arms, height=2.5)
-    axes, width = figure.subplots(), 0.8 / len(arms)
+    axes, pitch = figure.subplots(), 0.8 / len(arms)
     for index, arm in enumerate(arms):
         speeds = [arm.request_metrics.get(name, {}).get("decode_tok_s", np.nan) for name in names]
-        places = np.arange(len(names)) + (index - (len(arms) - 1) / 2) * width
+        places = np.arange(len(names)) + (index - (len(arms) - 1) / 2) * pitch
         if len(names) > _MOST_PROMPTS:
             axes.plot(speeds, "o", color=arm.colour, markersize=3)
         else:
-            bars = axes.bar(places, speeds, width * 0.92, color=arm.colour)
+            bars = axes.bar(places, speeds, pitch * 0.92, color=arm.colour)
             if len(names) * len(arms) <= 24:
                 axes.bar_label(bars, fmt=lambda speed: f"{speed:,.{int(speed < 100)}f}", fontsize=7.5, padding=2)
     step = -(-len(names) // _MOST_PROMPTS)
-    axes.set_xticks(range(0, len(names), step), [_cut(name, 110 * step // len(names)) for name in names[::step]])
+    axes.set_xticks(range(0, len(names), step), [cut(name, 110 * step // len(names)) for name in names[::step]])
     axes.margins(y=0.1)
     axes.set(ylabel="decode tok/s", ylim=(0, None))
     axes.grid(axis="y")
@@ -149,6 +148,7 @@ def _conversation(findings: Findings) -> Figure | None:
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (key, label) in zip(column, panels.items(), strict=True):
         for arm, talk in zip(arms, talks, strict=True):
+            thickness = 3 if arm.is_baseline else 1.3  # so that an equal curve does not hide it
             points: list[tuple[float, float]] = []
             for request, stretches in talk.items():
                 for stretch in stretches:
@@ -157,14 +157,14 @@ def _conversation(findings: Findings) -> Figure | None:
                     places = edges if len(stretches) == 1 else [sum(edges) / 2]
                     points += [(place, stretch.figures.get(key, np.nan)) for place in places]
                 points.append((np.nan, np.nan))
-            axes.plot(*np.reshape(points, (-1, 2)).T, color=arm.colour, linewidth=1.4, clip_on=False)
+            axes.plot(*np.reshape(points, (-1, 2)).T, color=arm.colour, linewidth=thickness, clip_on=False)
         axes.vlines(list(starts.values())[1:], 0, 1, _FAINT, transform=axes.get_xaxis_transform(), zorder=0)
         axes.set(ylabel=label, xlim=(0, total), ylim=(0, axes.dataLim.ymax * 1.08))
         axes.grid(axis="y")
     several_seeds = len({seed for _, seed in starts}) > 1
     for (name, seed), start in starts.items():
         if (room := 115 * lengths[name, seed] // total) >= 2:
-            title = _cut(f"{name}, seed {seed}" if several_seeds else name, room)
+            title = cut(f"{name}, seed {seed}" if several_seeds else name, room)
             column[0].text(start, 1.03, f"\xa0{title}", transform=column[0].get_xaxis_transform())
     column[-1].set_xlabel("decode tokens")
     return figure
@@ -181,13 +181,13 @@ def _token_time(findings: Findings) -> Figure | None:
         widths = np.array([time.get(part, 0) for time in times])
         if widths.any():
             bars = axes.barh(range(len(arms)), widths, 0.55, lefts, color=colour, label=part)
-            labels = [f"{width:.3g}" if width > longest / 18 and part != series.PARTS[-1] else "" for width in widths]
+            labels = [f"{ms:.3g}" if ms > longest / 18 and part != series.PARTS[-1] else "" for ms in widths]
             axes.bar_label(bars, labels, label_type="center", color="white" if part in series.PARTS[:2] else _INK)
             lefts += widths
     for row, whole in enumerate(lefts):
         _beside(axes, f"{whole:,.{1 + (whole < 10)}f} ms", whole, row)
     axes.set(xlim=(0, longest * 1.12), xlabel="milliseconds per decode token")
-    figure.legend(loc="outside upper right", ncols=len(_PART_COLOURS))
+    figure.legend(loc="outside upper right", ncols=len(_PART_COLOURS), handlelength=1)
     return figure
 
 
@@ -195,7 +195,7 @@ def _residency(findings: Findings) -> Figure | None:
     maps = [(arm, found) for arm in findings.arms if (found := series.residency(arm))]
     if not maps:
         return None
-    figure = Figure((_WIDTH, 0.6 + 1.65 * len(maps)))
+    figure = Figure((_WIDTH, 0.6 + 1.8 * len(maps)))
     grid = figure.subplots(len(maps), 2, squeeze=False, sharey="row")
     for row, (arm, found) in zip(grid, maps, strict=True):
         for axes, when in zip(row, ("start", "end"), strict=True):
@@ -204,10 +204,10 @@ def _residency(findings: Findings) -> Figure | None:
             axes.yaxis.set_major_locator(MaxNLocator(3, integer=True, steps=[1, 2, 5, 10]))
             axes.spines[:].set_visible(False)
         moved = int((found["start"] != found["end"]).sum())
-        row[0].set(title=f"{_label(arm, 62)}\nat the start", ylabel="layer")
+        row[0].set(title=f"{arm_label(arm, 70)}\nat the start", ylabel="layer")
         row[1].set_title(f"at the end: {moved:,} of {found['end'].size:,} experts are in another tier")
     for axes in grid[-1]:
-        axes.set_xlabel("expert")
+        axes.set_xlabel("experts, sorted by their tier at the start")
     keys = [Patch(color=colour) for colour in _TIER_COLOURS]
     figure.legend(keys, series.TIERS.values(), loc="outside upper right", ncols=len(keys))
     return figure
@@ -219,7 +219,7 @@ def _measured(arms: list[ArmFindings]) -> list[ArmFindings]:
 
 def _by_arm(arms: list[ArmFindings], panels: int = 1, extra_height: float = 0) -> tuple[Figure, Sequence[Axes]]:
     """A row for each arm, and a rule between groups."""
-    labels = [_label(arm, _LABEL_COLUMNS) for arm in arms]
+    labels = [arm_label(arm, _LABEL_COLUMNS) for arm in arms]
     row_height = 0.2 + 0.15 * max(label.count("\n") + 1 for label in labels)
     figure = Figure((_WIDTH, 0.6 + extra_height + row_height * len(arms)))
     row = list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
@@ -236,40 +236,16 @@ def _by_arm(arms: list[ArmFindings], panels: int = 1, extra_height: float = 0) -
 
 
 def _with_legend(arms: list[ArmFindings], height: float) -> Figure:
-    labels = [_label(arm, 62) for arm in arms]
+    labels = [arm_label(arm, 62) for arm in arms]
     lines = [line for label in labels for line in label.split("\n")]
-    columns = min(len(arms), max(1, 140 // (8 + max(map(_columns, lines)))))
-    figure = Figure((_WIDTH, height + 0.17 * -(-len(lines) // columns)))
+    columns = min(len(arms), max(1, 140 // (8 + max(map(width, lines)))))
+    figure = Figure((_WIDTH, height + 0.2 * -(-len(lines) // columns)))
     figure.legend([Patch(color=arm.colour) for arm in arms], labels, loc="outside lower center", ncols=columns)
     return figure
 
 
 def _beside(axes: Axes, text: str, x: float, row: int) -> None:
     axes.annotate(text, (x, row), (6, 0), textcoords="offset points", va="center")
-
-
-def _label(arm: ArmFindings, columns: int) -> str:
-    """In a few lines, broken after its commas where that will do."""
-    text = one_line(arm.name).replace(",", ", ")
-    lines = textwrap.wrap(text, max(1, columns * len(text) // max(1, _columns(text))), break_on_hyphens=False) or [""]
-    if len(lines) > 4:
-        lines[2:-1] = [f"…{lines[-2]}"]  # the end of a name tells more than its middle
-    if _columns(lines[-1] + arm.marks) > columns:
-        return "\n".join([*lines, arm.marks.strip()]).rstrip()
-    return "\n".join(lines) + arm.marks
-
-
-def _cut(text: str, columns: int) -> str:
-    text = one_line(text)[: columns + 1]
-    if _columns(text) <= columns:
-        return text
-    while text and _columns(text) >= columns:
-        text = text[:-1]
-    return f"{text}…"
-
-
-def _columns(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
 
 
 def _svg(figure: Figure) -> str:

@@ -10,7 +10,14 @@ from strata.runner.findings import ArmFindings, medians
 from strata.runner.results import Result
 
 TIERS = {"V": "VRAM", "R": "RAM", "F": "file"}
-PARTS = ("experts on the CPU", "waiting for the file", "other host work on experts", "the rest", "not broken down")
+PARTS = (
+    "experts on the CPU",
+    "waiting for the file",
+    "other expert work",
+    "waiting for the GPU",
+    "the rest",
+    "not broken down",
+)
 
 
 @dataclass(frozen=True)
@@ -48,20 +55,26 @@ def token_time(arm: ArmFindings) -> dict[str, float]:
     whole = 1e3 / metrics["decode_tok_s"]
     if "host_pool_ms_per_token" not in metrics:
         return {PARTS[-1]: whole}
-    computing, waiting, pool = (
-        metrics.get(f"{name}_ms_per_token", 0) for name in ("cpu_expert", "file_wait", "host_pool")
+    computing, waiting, pool, gpu = (
+        metrics.get(f"{name}_ms_per_token", 0) for name in ("cpu_expert", "file_wait", "host_pool", "gpu_reach")
     )
-    edges = np.minimum([0, computing, computing + waiting, max(pool, computing + waiting), whole], whole)
-    return dict(zip(PARTS, np.diff(edges).tolist(), strict=False))
+    # Medians need not add up, so each part gets no more than is left.
+    ends = np.minimum(np.cumsum([0, computing, waiting, max(0, pool - computing - waiting), gpu, whole]), whole)
+    return dict(zip(PARTS, np.diff(ends).tolist(), strict=False))
 
 
 def residency(arm: ArmFindings) -> dict[str, NDArray[np.intp]]:
-    """At the `start` and `end` of its first finished process: [layers, experts] places in TIERS."""
-    recorded = next((result.residency for result in arm.finished if result.residency), {})
+    """At the `start` and `end` of its first finished process: [layers, experts] places in TIERS.
+
+    Both have a layer's experts in the order of their tiers at the start, so that what has moved stands out.
+    """
+    recorded = next((result.residency for result in arm.finished if result.residency), None)
+    if not recorded:
+        return {}
     places = {letter: place for place, letter in enumerate(TIERS)}
-    return {
-        when: np.array([[places[letter] for letter in layer] for layer in layers]) for when, layers in recorded.items()
-    }
+    start, end = (np.array([[places[tier] for tier in layer] for layer in recorded[when]]) for when in ("start", "end"))
+    order = np.argsort(start, axis=1, kind="stable")
+    return {"start": np.take_along_axis(start, order, 1), "end": np.take_along_axis(end, order, 1)}
 
 
 def _conversation(result: Result) -> Conversation:

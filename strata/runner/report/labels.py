@@ -1,0 +1,37 @@
+"""Names cut to the room that a plot has. The report's tables have them whole."""
+
+import re
+import unicodedata
+
+from strata.runner.findings import ArmFindings, one_line
+
+_MOST_LINES = 4
+
+
+def arm_label(arm: ArmFindings, columns: int) -> str:
+    """Its number, then its name without the folders of paths, broken after commas where that will do."""
+    name = re.sub(r"(?<==)[/~][^,=]*/(?=[^,])", "…/", one_line(arm.name))
+    lines = [f"{arm.number}:"]
+    for part in re.findall(r"[^, ]+,?|,", name + arm.marks):
+        pieces = [part] if width(part) <= columns - 4 else re.findall(r"[^-_/=.]{1,12}[-_/=.]?|.", part)
+        for piece in [f" {pieces[0]}", *pieces[1:]]:
+            if width(lines[-1] + piece) > columns:
+                lines.append("")
+            lines[-1] = (lines[-1] + piece).lstrip()
+    if len(lines) > _MOST_LINES:
+        lines[2:-1] = [f"…{lines[-2]}"]  # the end of a name tells more than its middle
+    return "\n".join(lines)
+
+
+def cut(text: str, columns: int) -> str:
+    text = one_line(text)[: columns + 1]
+    if width(text) <= columns:
+        return text
+    while text and width(text) >= columns:
+        text = text[:-1]
+    return f"{text}…"
+
+
+def width(text: str) -> int:
+    """In columns, of which a CJK character takes two."""
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)

@@ -1,0 +1,166 @@
+"""The tracker on a real store, which catches up with a sweep's folder whatever happened in between."""
+
+import socket
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from strata.runner.results import Result
+from strata.runner.tracking import Tracker
+from tests.sweeps import findings_of, results_of, sweep_of
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+class Case:
+    """A sweep with an experiment of its own, since a store takes seconds to make."""
+
+    def __init__(self, runs, name):
+        self.runs, self.name, self.folder = runs, name, runs / "a sweep's folder"
+        self.sweep = sweep_of(["threads=1", "threads=2"])
+        self.results = results_of(self.sweep, [40, 44], rounds=2, prompts=("en",))
+
+    def close(self, tracker=None, status="ok"):
+        return (tracker or Tracker(self.runs)).close(findings_of(self.folder, self.sweep, self.results), status)
+
+    @property
+    def store(self):
+        return MlflowClient(f"sqlite:///{self.runs}/mlflow.db")
+
+    def stored(self, condition=""):
+        return self.store.search_runs([self.store.get_experiment_by_name(self.name).experiment_id], condition)
+
+    @property
+    def census(self):
+        return Counter((run.data.tags.get("kind"), run.info.status) for run in self.stored())
+
+
+WHOLE = {("sweep", "FINISHED"): 1, ("arm", "FINISHED"): 2, ("process", "FINISHED"): 4}
+
+
+@pytest.fixture
+def case(runs, request, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", request.node.name)
+    for name in ("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "MLFLOW_HTTP_REQUEST_TIMEOUT"):  # which a tracker sets
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    return Case(runs, request.node.name)
+
+
+def test_each_arm_has_one_run_that_a_resume_brings_up_to_date(case):
+    (case.folder / "plots").mkdir(parents=True, exist_ok=True)
+    for name in ("report.html", "plots/arms.svg"):
+        (case.folder / name).write_text("<svg/>")
+    case.close()
+    [before] = case.stored("tags.arm = 'threads=2'")
+    case.results += results_of(case.sweep, [40, 44], rounds=3, prompts=("en",))[4:]
+    ids = case.close()
+
+    assert case.census == WHOLE | {("process", "FINISHED"): 6} and len(set(ids)) == 6
+    [arm], parent = case.stored("tags.arm = 'threads=2'"), case.store.get_run(case.sweep.mlflow_run_id)
+    metrics = arm.data.metrics
+    assert arm.info.run_id == before.info.run_id and arm.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert metrics["decode_tok_s"] == metrics["requests/en/decode_tok_s"] == case.results[3].metrics["decode_tok_s"]
+    assert metrics["ratio_low"] < 1.1 < metrics["ratio_high"] and metrics["rounds"] == 3
+    assert (arm.data.tags["verdict"], arm.data.params["arm"]) == ("faster", "threads=2")
+    assert "| faster |" in (note := parent.data.tags["mlflow.note.content"]) and arm.info.run_id in note
+    assert Path(case.store.download_artifacts(parent.info.run_id, "plots/arms.svg")).read_text() == "<svg/>"
+    assert "report.html" in [file.path for file in case.store.list_artifacts(parent.info.run_id)]
+
+
+@pytest.mark.parametrize(
+    ("method", "call"), [("create_run", 1), ("create_run", 3), ("log_batch", 2), ("delete_tag", 2), ("create_run", 6)]
+)
+def test_a_kill_in_mid_upload_leaves_no_duplicate_and_nothing_running(case, monkeypatch, method, call):
+    real, calls = getattr(MlflowClient, method), iter(range(1, 99))
+
+    def dying(*arguments, **options):
+        returned = real(*arguments, **options)
+        if next(calls) == call:
+            raise Killed
+        return returned
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(MlflowClient, method, dying)
+        case.close()
+    assert ("sweep", "RUNNING") in case.census
+    case.sweep.mlflow_run_id = None  # it never reached the disk
+    ids = case.close()
+    assert case.census == WHOLE and not case.stored("tags.incomplete = 'True'")
+    for id, result in zip(ids, case.results, strict=True):
+        assert case.store.get_run(id).data.metrics.items() >= result.metrics.items()
+        assert len(case.store.get_metric_history(id, "decode_tok_s_over_time")) == len(result.speed_over_time)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_server_that_is_down_or_silent_warns_once_and_loses_nothing(case, monkeypatch, caplog, listens):
+    with socket.socket() as port, monkeypatch.context() as patch:
+        port.bind(("127.0.0.1", 0))
+        if listens:
+            port.listen()
+            patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{port.getsockname()[1]}")
+        tracker = Tracker(case.runs)
+        tracker.check(quickly=False)
+        assert tracker.upload(case.folder, case.sweep, case.results) == case.close(tracker) == [None] * 4
+    [warning] = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert tracker.is_behind and "does not answer" in warning and "secret" not in warning
+    assert all(case.close()) and case.census == WHOLE
+
+
+def test_a_store_that_refuses_files_takes_the_rest_and_the_files_later(case, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("Read-only file system")
+
+    tracker = Tracker(case.runs)
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, "log_text", refuse)
+        case.close(tracker)
+    assert tracker.is_behind and case.census == WHOLE
+    ids = case.close(tracker)
+    assert not tracker.is_behind and case.census == WHOLE
+    assert [file.path for file in case.store.list_artifacts(ids[-1])] == ["answers.txt"]
+
+
+def test_runs_that_are_stored_or_deleted_stay_as_they_are(case):
+    """As the first release stored them: with no `kind`, and with a run whose result a kill had lost."""
+    Tracker(case.runs).check(quickly=False)
+    store = case.store
+    experiment = store.get_experiment_by_name(case.name).experiment_id
+    case.sweep.mlflow_run_id = store.create_run(experiment).info.run_id
+    kept, deleted, orphan = (
+        store.create_run(experiment, tags={"mlflow.parentRunId": case.sweep.mlflow_run_id}).info.run_id
+        for _ in range(3)
+    )
+    store.set_terminated(kept)
+    store.delete_run(deleted)
+    case.results[:2] = (replace(r, mlflow_run_id=id) for r, id in zip(case.results, (kept, deleted), strict=False))
+    before = store.get_run(kept).to_dictionary()
+    assert case.close()[:2] == [kept, deleted] and store.get_run(kept).to_dictionary() == before
+    assert store.get_run(orphan).info.status == "KILLED"
+    assert case.census == {
+        (None, "FINISHED"): 2,
+        (None, "KILLED"): 1,
+        ("arm", "FINISHED"): 2,
+        ("process", "FINISHED"): 2,
+    }
+
+
+def test_a_failed_process_has_its_reason_and_log_and_fails_its_arm(case):
+    case.results[1:] = [Result("threads=2", 0, 1, error="It crashed.", log="stderr.log", started=2e9, ended=2e9)]
+    case.folder.mkdir(exist_ok=True)
+    (case.folder / "stderr.log").write_text("the last words")
+    _, id = case.close(status="failed")
+    assert {kind for kind, status in case.census if status == "FAILED"} == {"sweep", "arm", "process"}
+    assert case.store.get_run(id).data.tags["error"] == "It crashed."
+    assert Path(case.store.download_artifacts(id, "stderr.log")).read_text() == "the last words"
