@@ -16,12 +16,11 @@ from benchmarks.runs import GRANITE
 from strata.backends.native import supported_simd
 from strata.backends.shapes import MAX_WINDOW
 from strata.engine.engine import Engine
+from strata.engine.loading import Policies
 from strata.engine.settings import Settings
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.sources import locate
-from strata.policies.placement import Static
-from strata.tiers.residency import Tier
 
 Logits = NDArray[np.float32]
 
@@ -86,7 +85,7 @@ def main() -> None:
     oracle, path = float32_model(), locate(GRANITE)
     truth = [float32_logits(oracle, ids) for ids in SEQUENCES]
     model, settings = model_of(Pack(path)), Settings("cpu", 2, supported_simd()[0])
-    with Engine(model, settings, np.full(model.experts.shape, Tier.RAM, np.uint8), Static()) as engine:
+    with Engine(model, settings, np.arange(model.experts.layers * model.experts.experts), Policies()) as engine:
         ours = divergences(truth, [strata_logits(engine, ids) for ids in SEQUENCES])
     peers = divergences(truth, llamacpp_logits(arguments.source, arguments.build, path))
     for span in ours:

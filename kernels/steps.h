@@ -3,6 +3,7 @@
 // strata/backends/steps.py mirrors these, field for field. Every field is 8 bytes wide, so
 // there is no padding to agree on. T is `tokens`; activations are row-major float32.
 #pragma once
+#include "foresight.h"
 #include "scalars.h"
 
 typedef struct {
@@ -167,14 +168,27 @@ typedef struct {
     int64_t file, offset, bytes, place;
 } Extent;
 
-// y[t, rank] = down(silu(gate x[t]) * up x[t]) of expert ids[t, rank]. An id below 0 is left out.
+// Router lookahead. If `router` has data, a host thread applies it to make `ids`; else an earlier step has.
 typedef struct {
-    Matrix parts[PARTS];  // shapes only: the data is in the slots
+    int32_t *ids;  // [T, used] in host memory: the next layer's predicted experts. Null without lookahead.
+    Matrix router;
+} Ahead;
+
+// y[t, rank] = down(silu(gate x[t]) * up x[t]) of expert ids[t, rank]. An id below 0 is left out.
+// With a `skip_rank`, y is 0 for an expert outside VRAM that no token ranks better than that.
+typedef struct {
+    Matrix parts[PARTS];  // one expert's shapes. With data, all experts are stacked there, outside the tiers.
     const float *x;
     const int32_t *ids;
     float *y;  // [T, used, width]
-    int64_t tokens, experts, used, layer;
+    int64_t tokens, experts, used, layer, skip_rank;
+    Ahead ahead;
+    Foresight *foresight;  // or null
 } Experts;
+
+INLINE const uint8_t *stacked_part(const Experts *s, int part, int id) {
+    return s->parts[part].data + id * s->parts[part].rows * s->parts[part].row_bytes;
+}
 
 // y[t] = shared[t], if not null, plus the sum over ranks, in rank order, of weights[t, rank] * outputs[t, rank]
 typedef struct {

@@ -16,6 +16,12 @@ for name in list(os.environ):
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_timing_lock(tmp_path_factory):
+    """Sweeps that share a machine take turns. Those of the tests need not."""
+    os.environ["STRATA_LOCK_DIR"] = str(tmp_path_factory.mktemp("lock"))
+
+
 @pytest.fixture(scope="session")
 def mixed_file(tmp_path_factory):
     """A tiny model whose experts differ in size between layers, and in type between gate, up and down."""

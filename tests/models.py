@@ -1,5 +1,6 @@
 """Tiny models, and the ways to run them."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,13 +8,17 @@ import pytest
 
 from benchmarks.random_model import Shape, metadata_of, random_weights, write_gguf
 from strata.backends.native import SIMD_FEATURES, supported_simd
+from strata.engine.devices import open_device
 from strata.engine.engine import Engine
+from strata.engine.fill import fill_tiers
+from strata.engine.loading import Policies
 from strata.engine.machine import Gpu, Machine
 from strata.engine.settings import Settings
 from strata.models import model_of
 from strata.pack.pack import Pack
+from strata.policies.lookahead import Never
 from strata.policies.placement import Static
-from strata.tiers.budget import Budget, start_tiers
+from strata.tiers.budget import Budget
 
 TINY = Shape()
 MIXED = {"blk.1.ffn_gate": "F16", "blk.1.ffn_down": "BF16", "blk.2.ffn_up": "F32", "blk.0.attn_v": "F16", "": "Q8_0"}
@@ -48,15 +53,25 @@ EVERY_CPU = [
 EVERY_KERNEL = [*EVERY_CPU, pytest.param(CUDA, id="cuda", marks=needs_gpu)]
 
 
-def tiers_for(layout, vram, ram):
-    ranking = np.random.default_rng(1).permutation(layout.layers * layout.experts)
-    return start_tiers(layout, ranking, Budget.parse(vram, "vram"), Budget.parse(ram, "ram"))
+def ranking_of(layout):
+    return np.random.default_rng(1).permutation(layout.layers * layout.experts)
 
 
-def open_engine(path, settings=CPU, vram=None, ram="100%", placement=None):
+def with_budgets(settings, vram, ram):
+    return replace(settings, vram=Budget.parse(vram, "vram"), ram=Budget.parse(ram, "ram"))
+
+
+def open_backend(layout, settings, vram, ram, resources):
+    store, backend = open_device(layout, settings, resources)
+    fill_tiers(store, with_budgets(settings, vram, ram), ranking_of(layout))
+    return backend
+
+
+def open_engine(path, settings=CPU, vram=None, ram="100%", placement=None, lookahead=None, **options):
     model = model_of(Pack(path))
     vram = vram or ("100%" if settings.device == "cuda" else "0")
-    return Engine(model, settings, tiers_for(model.experts, vram, ram), placement or Static())
+    policies = Policies(placement or Static(), lookahead or Never())
+    return Engine(model, with_budgets(settings, vram, ram), ranking_of(model.experts), policies, **options)
 
 
 def random_ids(count, vocabulary=TINY.vocabulary, seed=0):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 from strata.backends.cuda.launches import PROMPT_TOKENS, Tiling
-from strata.engine.devices import open_device
 from strata.pack.experts import ExpertLayout, Part
 from strata.pack.formats import FORMATS, by_name
 from strata.pack.tensor import Tensor
-from tests.models import EVERY_KERNEL, row_errors, tiers_for
+from tests.models import EVERY_KERNEL, open_backend, row_errors
 from tests.test_cuda_sources import compile_source, nvrtc  # noqa: F401
 
 TYPES = [format.name for format in FORMATS.values() if format.block > 1]
@@ -83,7 +82,7 @@ class Bench:
         stacks = stacks or [self.floats(np.zeros((EXPERTS, 32, 32), np.float32))] * 3
         parts = [Part(stack.rows(0, stack.shape[1]), stack.nbytes // EXPERTS) for stack in stacks]
         layout = ExpertLayout([parts], EXPERTS, USED)
-        _, _, self.backend = open_device(layout, self.settings, tiers_for(layout, "100%", "0"), self.resources)
+        self.backend = open_backend(layout, self.settings, "100%", "0", self.resources)
 
     def run(self, forward, tensors, widths):
         """forward(ops, *matrices) on tokens 0 to width - 1, for each width."""

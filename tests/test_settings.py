@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from strata.engine.machine import Gpu
-from strata.engine.settings import Wishes, resolve
+from strata.engine.plan import resolve
+from strata.engine.settings import Wishes
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
-from strata.tiers.budget import Budget, start_tiers
+from strata.tiers.budget import Budget
 from strata.tiers.residency import Tier
 
 MIB = 2**20
@@ -24,13 +25,13 @@ def gpu(free):
 def decide(mixed_file):
     model, ranking = model_of(Pack(mixed_file)), np.arange(48)
 
-    def decide(free_ram=1 << 30, gpu="CuPy is not installed", **wishes):
+    def decide(free_ram=1 << 30, gpu="CuPy is not installed", unused=(8 << 30, 8 << 30), **wishes):
         machine = SimpleNamespace(
             available_ram=free_ram, total_ram=32 << 30, cores=6, gpu=gpu, pool_rate=lambda *_: 30e9
         )
-        settings = resolve(Wishes(max_context=64, chunk=8, **wishes), model, ranking, machine)
-        tiers = start_tiers(model.experts, ranking, settings.vram, settings.ram)
-        return settings, [int((tiers == tier).sum()) for tier in Tier]
+        machine.unused_ram = lambda dropping=(): unused[bool(dropping)]
+        plan = resolve(Wishes(max_context=64, chunk=8, **wishes), model, ranking, machine)
+        return plan.settings, [int((plan.tiers == tier).sum()) for tier in Tier]
 
     return decide
 

@@ -1,1 +1,2 @@
 _target_: strata.policies.placement.Static
+adapt_async: false

@@ -3,19 +3,18 @@
 #include <errno.h>
 
 #include "inputs.h"
+#include "lookahead.h"
 #include "vectors.h"
 #include "wait.h"
 
 typedef struct {
-    int64_t expert;  // layer * experts + id
-    const uint8_t *slot;
+    const uint8_t *parts[PARTS];
     int32_t *entries;
-    int count;
+    int id, count;
 } Task;
 
 typedef struct {
     const Experts *step;
-    const FileTier *file;
     const Task *tasks;
     Inputs x, hidden;  // by token, and by entry
 } Work;
@@ -35,7 +34,7 @@ static Band band_of(const Work *work, int part, int job) {
 
 static Matrix matrix_of(const Work *work, const Task *task, int part) {
     Matrix m = work->step->parts[part];
-    m.data = task->slot + file_extents(work->file, task->expert)[part].place;
+    m.data = task->parts[part];
     return m;
 }
 
@@ -81,6 +80,7 @@ static void down(const void *args, int job, int end) {
 }
 
 static void compute(Host *host, Work *work, const Task *tasks, int count) {
+    if (!count) return;
     int64_t start = now_ns();
     work->tasks = tasks;
     pool_for(host->pool, gate_and_up, work, count * bands_of(work->step, GATE), 1);
@@ -88,59 +88,88 @@ static void compute(Host *host, Work *work, const Task *tasks, int count) {
     host->timers->cpu_expert += now_ns() - start;
 }
 
-// Sorts the entries by expert: resident experts first, then the others in file order.
-// Returns the number of tasks.
-static int list_tasks(const Host *host, const Experts *s, int32_t *sorted, Task *tasks, int *resident) {
-    int counts[MAX_EXPERTS], entries = s->tokens * s->used, count = 0;
+// Where a resident expert's matrices are. False for one on the file tier.
+static bool locate(const Host *host, const Experts *s, Task *task) {
+    if (s->parts[GATE].data) {
+        for (int part = 0; part < PARTS; part++) task->parts[part] = stacked_part(s, part, task->id);
+        return true;
+    }
+    int64_t expert = s->layer * s->experts + task->id;
+    const uint8_t *slot = host_slot(host, expert);
+    Guest *guest = s->foresight && host->ram[expert] ? find_guest(s->foresight, s->layer, task->id) : NULL;
+    if (guest) {
+        slot = guest->slot;
+        guest->last_window = s->foresight->window;
+        s->foresight->hits += task->count;
+    }
+    for (int part = 0; slot && part < PARTS; part++) task->parts[part] = slot + file_extents(host->file, expert)[part].place;
+    return slot;
+}
+
+// One task per routed expert, in file order, less those that tail skip drops. Returns their number.
+static int list_tasks(const Host *host, const Experts *s, int32_t *sorted, Task *tasks) {
+    int counts[MAX_EXPERTS], entries = s->tokens * s->used, count = 0, width = s->parts[DOWN].rows;
+    bool needed[MAX_EXPERTS];
     Task *task_of[MAX_EXPERTS];
     memset(counts, 0, s->experts * sizeof *counts);
-    for (int entry = 0; entry < entries; entry++)
-        if (s->ids[entry] >= 0) counts[s->ids[entry]]++;
-
-    for (int on_file = 0; on_file < 2; on_file++) {
-        *resident = count;
-        for (int id = 0; id < s->experts; id++) {
-            int64_t expert = s->layer * s->experts + id;
-            if (!counts[id] || (host->slots[expert] == NULL) != on_file) continue;
-            task_of[id] = &tasks[count];
-            tasks[count++] = (Task){expert, host->slots[expert], sorted, 0};
+    memset(needed, 0, s->experts * sizeof *needed);
+    for (int entry = 0; entry < entries; entry++) {
+        int id = s->ids[entry];
+        if (id < 0) continue;
+        counts[id]++;
+        needed[id] |= !s->skip_rank || entry % s->used < s->skip_rank || host->vram[s->layer * s->experts + id];
+    }
+    for (int id = 0; id < s->experts; id++)
+        if (needed[id]) {
+            *(task_of[id] = &tasks[count++]) = (Task){.id = id, .entries = sorted};
             sorted += counts[id];
         }
+    for (int entry = 0; entry < entries; entry++) {
+        int id = s->ids[entry];
+        if (id >= 0 && needed[id]) task_of[id]->entries[task_of[id]->count++] = entry;
+        else if (id >= 0) memset(s->y + (int64_t)entry * width, 0, width * sizeof(float));
     }
-    for (int entry = 0; entry < entries; entry++)
-        if (s->ids[entry] >= 0) {
-            Task *task = task_of[s->ids[entry]];
-            task->entries[task->count++] = entry;
-        }
     return count;
 }
 
-// The file tier's tasks. A spare slot is read into again only after its expert has been computed.
+// The file tier's tasks, those that lookahead has begun to read first. A spare is free again once computed.
 typedef struct {
-    Task *tasks;
-    int count, depth, started, done;
-    int64_t first_ticket;
+    Task tasks[MAX_EXPERTS];
+    Spare *spares[MAX_EXPERTS];
+    int64_t first_expert;
+    int count, started, done;
 } Reads;
 
+static void claim_predicted(Host *host, const Experts *s, Reads *reads) {
+    int64_t experts[MAX_EXPERTS];
+    for (int i = 0; i < reads->count; i++) experts[i] = reads->first_expert + reads->tasks[i].id;
+    file_enter_layer(host->file, s->layer, experts, reads->spares, reads->count);
+    for (int i = 0; i < reads->count; i++)
+        if (reads->spares[i]) {
+            Task task = reads->tasks[i];
+            reads->tasks[i] = reads->tasks[reads->started];
+            reads->tasks[reads->started] = task;
+            reads->spares[reads->started++] = reads->spares[i];
+        }
+}
+
 static void start_reads(Host *host, Reads *reads) {
-    for (; reads->started < min(reads->count, reads->done + reads->depth); reads->started++) {
-        Task *task = &reads->tasks[reads->started];
-        uint8_t *slot = file_take_spare(host->file, task->expert);
-        task->slot = slot;
-        reads->first_ticket = file_start_read(host->file, task->expert, slot) - reads->started;
-    }
+    for (int i; (i = reads->started) < reads->count; reads->started++)
+        if (!(reads->spares[i] = file_fetch(host->file, reads->first_expert + reads->tasks[i].id, i == reads->done))) return;
 }
 
 static int compute_as_reads_land(Host *host, Work *work, Reads *reads) {
     while (reads->done < reads->count) {
         int64_t start = now_ns();
-        int error = file_wait(host->file, reads->first_ticket + reads->done);
+        int error = file_wait(host->file, reads->spares[reads->done]);
         host->timers->file_wait += now_ns() - start;
         if (error) return error;
         int landed = reads->done + 1;
-        while (landed < reads->started && file_has_landed(host->file, reads->first_ticket + landed)) landed++;
+        while (landed < reads->started && file_has_landed(host->file, reads->spares[landed])) landed++;
+        for (int i = reads->done; i < landed; i++)
+            for (int part = 0; part < PARTS; part++) reads->tasks[i].parts[part] = file_part(host->file, reads->spares[i], part);
         compute(host, work, reads->tasks + reads->done, landed - reads->done);
-        reads->done = landed;
+        while (reads->done < landed) file_release(host->file, reads->spares[reads->done++]);
         start_reads(host, reads);
     }
     return 0;
@@ -152,20 +181,27 @@ int step_experts(Host *host, const Experts *step) {
     float *hidden = host_scratch(host, HIDDEN, entries * inner * sizeof(float));
     Work work = {
         .step = step,
-        .file = host->file,
         .x = reserve_inputs(host, INPUT_GROUPS, step->x, step->tokens, step->parts[GATE].cols),
         .hidden = reserve_inputs(host, HIDDEN_GROUPS, hidden, entries, inner),
     };
     if (!sorted || !hidden || !work.x.groups || !work.hidden.groups) return ENOMEM;
 
+    if (step->foresight && step->layer == 0) foresight_start_window(step->foresight);
     Task tasks[MAX_EXPERTS];
-    int resident, count = list_tasks(host, step, sorted, tasks, &resident);
-    Reads reads = {.tasks = tasks + resident, .count = count - resident, .depth = file_spare_count(host->file, step->layer)};
+    Reads reads;
+    reads.first_expert = step->layer * step->experts, reads.count = reads.started = reads.done = 0;
+    int resident = 0, count = list_tasks(host, step, sorted, tasks);
+    for (int i = 0; i < count; i++)
+        if (locate(host, step, &tasks[i])) tasks[resident++] = tasks[i];
+        else reads.tasks[reads.count++] = tasks[i];
+    if (!step->parts[GATE].data) claim_predicted(host, step, &reads);
     start_reads(host, &reads);
-    if (is_block_format(step->parts[GATE].format) || is_block_format(step->parts[UP].format))
+    int error = look_ahead(host, step);
+
+    if (count && (is_block_format(step->parts[GATE].format) || is_block_format(step->parts[UP].format)))
         quantize_inputs(host, &work.x, step->tokens);
     compute(host, &work, tasks, resident);
-    int error = compute_as_reads_land(host, &work, &reads);
+    if (!error) error = compute_as_reads_land(host, &work, &reads);
     host->timers->host_pool += now_ns() - start;
     return error;
 }

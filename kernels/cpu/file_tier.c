@@ -3,60 +3,66 @@
 
 #include <errno.h>
 #include <linux/aio_abi.h>
+#include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "wait.h"
 
-enum { SECTOR = 4096, MAX_PARTS = MAX_READS * PARTS, TIMEOUT_S = 60 };
+enum { SECTOR = 4096, EVENTS = 96, TIMEOUT_S = 60, POPULATE_READ = 22 };
 
 // A read that lands within this time is polled for: waking a sleeping core takes longer.
 static const int64_t POLL_NS = 2000000;
 
 struct FileTier {
-    const Extent *extents;
-    const int32_t *descriptors;
-    Spares *const *spares_of_layer;
-    int64_t experts, started;
-    aio_context_t queue;  // 0 without AIO
+    FileSetup setup;
+    aio_context_t queue;   // 0 without AIO
+    pthread_mutex_t lock;  // of the spares, and all below
+    int64_t layer, parts_in_flight;
     int error;
-    int parts_left[MAX_READS];
-    int64_t bytes_needed[MAX_PARTS];
+    int64_t bytes_needed[];  // [spares, PARTS]
 };
 
-FileTier *file_open(const Extent *extents, const int32_t *descriptors, Spares *const *spares_of_layer,
-                    int64_t experts, int64_t asynchronous) {
-    FileTier *file = malloc(sizeof *file);
+#define EACH_SPARE(spare, file) \
+    for (Spare *spare = (file)->setup.spares; spare < (file)->setup.spares + (file)->setup.spare_count; spare++)
+
+FileTier *file_open(const FileSetup *setup) {
+    FileTier *file = calloc(1, sizeof *file + setup->spare_count * PARTS * sizeof(int64_t));
     if (!file) return NULL;
-    *file = (FileTier){
-        .extents = extents, .descriptors = descriptors, .spares_of_layer = spares_of_layer, .experts = experts};
-    if (asynchronous && syscall(SYS_io_setup, MAX_PARTS, &file->queue)) file->queue = 0;
+    file->setup = *setup;
+    pthread_mutex_init(&file->lock, NULL);
+    if (setup->asynchronous && syscall(SYS_io_setup, setup->spare_count * PARTS, &file->queue)) file->queue = 0;
     return file;
 }
 
 void file_close(FileTier *file) {
     if (file->queue) syscall(SYS_io_destroy, file->queue);  // waits for reads in flight
+    pthread_mutex_destroy(&file->lock);
     free(file);
 }
 
-const Extent *file_extents(const FileTier *file, int64_t expert) { return file->extents + expert * PARTS; }
-int file_spare_count(const FileTier *file, int64_t layer) { return file->spares_of_layer[layer]->count; }
-int64_t file_reads_started(const FileTier *file) { return file->started; }
-bool file_has_landed(const FileTier *file, int64_t ticket) { return !file->parts_left[ticket % MAX_READS]; }
+const Extent *file_extents(const FileTier *file, int64_t expert) { return file->setup.extents + expert * PARTS; }
 
-uint8_t *file_take_spare(FileTier *file, int64_t expert) {
-    Spares *spares = file->spares_of_layer[expert / file->experts];
-    int64_t index = spares->next;
-    spares->next = (index + 1) % spares->count;
-    spares->holds[index] = expert;
-    return spares->slots[index];
+const uint8_t *file_part(const FileTier *file, const Spare *spare, int part) {
+    const Extent *extent = &file_extents(file, spare->holds)[part];
+    return file->setup.maps ? file->setup.maps[extent->file] + extent->offset : spare->slot + extent->place;
+}
+
+static int advise(const FileTier *file, const Spare *spare, int advice) {
+    for (int part = 0; part < PARTS; part++) {
+        uintptr_t start = (uintptr_t)file_part(file, spare, part), lead = start % getpagesize();
+        if (madvise((void *)(start - lead), lead + file_extents(file, spare->holds)[part].bytes, advice)) return errno;
+    }
+    return 0;
 }
 
 // `result` is a byte count or a negated errno. The file's last sector may come back short.
-static void finish_part(FileTier *file, int part, int64_t result) {
+static void finish_part(FileTier *file, int64_t part, int64_t result) {
     if (result < file->bytes_needed[part] && !file->error) file->error = result < 0 ? -result : ENODATA;
-    file->parts_left[part / PARTS]--;
+    file->setup.spares[part / PARTS].parts_left--;
+    file->parts_in_flight--;
 }
 
 static int64_t read_blocking(const struct iocb *read) {
@@ -66,52 +72,135 @@ static int64_t read_blocking(const struct iocb *read) {
     return result < 0 ? -errno : result;
 }
 
-int64_t file_start_read(FileTier *file, int64_t expert, uint8_t *slot) {
-    int64_t ticket = file->started++;
-    if (file->error) return ticket;
+static void submit(FileTier *file, Spare *spare) {
     struct iocb reads[PARTS], *batch[PARTS];
     for (int i = 0; i < PARTS; i++) {
-        const Extent *extent = &file_extents(file, expert)[i];
-        int part = ticket % MAX_READS * PARTS + i;
-        int64_t lead = extent->offset % SECTOR;
+        const Extent *extent = &file_extents(file, spare->holds)[i];
+        int64_t part = (spare - file->setup.spares) * PARTS + i, lead = extent->offset % SECTOR;
         file->bytes_needed[part] = lead + extent->bytes;
         reads[i] = (struct iocb){
             .aio_data = part,
             .aio_lio_opcode = IOCB_CMD_PREAD,
-            .aio_fildes = file->descriptors[extent->file],
-            .aio_buf = (uintptr_t)(slot + extent->place - lead),
+            .aio_fildes = file->setup.descriptors[extent->file],
+            .aio_buf = (uintptr_t)(spare->slot + extent->place - lead),
             .aio_nbytes = (lead + extent->bytes + SECTOR - 1) / SECTOR * SECTOR,
             .aio_offset = extent->offset - lead,
         };
         batch[i] = &reads[i];
     }
-    file->parts_left[ticket % MAX_READS] = PARTS;
+    spare->parts_left = PARTS, file->parts_in_flight += PARTS;
     long queued = file->queue ? syscall(SYS_io_submit, file->queue, (long)PARTS, batch) : 0;
     for (long i = queued < 0 ? 0 : queued; i < PARTS; i++) finish_part(file, reads[i].aio_data, read_blocking(&reads[i]));
-    return ticket;
 }
 
-int file_wait(FileTier *file, int64_t ticket) {
-    int64_t poll_until = now_ns() + POLL_NS;
-    while (!file->error && !file_has_landed(file, ticket)) {
-        struct io_event events[MAX_PARTS];
-        bool sleep = now_ns() > poll_until;
-        struct timespec timeout = {sleep ? TIMEOUT_S : 0, 0};
-        long count = syscall(SYS_io_getevents, file->queue, (long)sleep, (long)MAX_PARTS, events, &timeout);
-        if (count < 0 && errno != EINTR) file->error = errno;
-        if (count == 0 && sleep) file->error = ETIMEDOUT;
-        if (count == 0) sched_yield();
-        for (long i = 0; i < count; i++) finish_part(file, events[i].data, events[i].res);
+static Spare *start_read(FileTier *file, int64_t expert, int state) {
+    Spare *oldest = NULL;
+    int64_t bytes = file->setup.slot_bytes[expert / file->setup.experts], others = 0, ahead = 0;
+    EACH_SPARE(spare, file) {
+        if (spare->bytes != bytes) continue;
+        if (spare->state == AHEAD && spare->holds == expert) return NULL;
+        spare->state == AHEAD ? ahead++ : others++;
+        if (spare->state == IDLE && !spare->parts_left && (!oldest || spare->turn < oldest->turn)) oldest = spare;
     }
-    return file->error;
+    if (!oldest || (state == AHEAD && ahead + 1 >= others)) return NULL;  // predictions leave half to real misses
+
+    ReadCounts *counts = file->setup.counts;
+    state == AHEAD ? counts->prefetch++ : counts->demand++;
+    oldest->holds = expert, oldest->state = state, oldest->turn = counts->prefetch + counts->demand;
+    if (file->setup.maps) advise(file, oldest, MADV_WILLNEED);
+    else if (!file->error) submit(file, oldest);
+    return oldest;
 }
 
-// Reads experts[i] into slots[i] with the queue kept full.
-int file_read(FileTier *file, const int64_t *experts, uint8_t *const *slots, int64_t count) {
-    int64_t first = file->started, next = 0;
-    for (int64_t i = 0; i < count && !file->error; i++) {
-        for (; next < count && next < i + MAX_READS; next++) file_start_read(file, experts[next], slots[next]);
-        file_wait(file, first + i);
+// Notes the reads that have landed. Unlocks meanwhile.
+static void reap(FileTier *file, bool sleep) {
+    struct io_event events[EVENTS];
+    struct timespec timeout = {sleep ? TIMEOUT_S : 0, 0};
+    pthread_mutex_unlock(&file->lock);
+    long count = syscall(SYS_io_getevents, file->queue, (long)sleep, (long)EVENTS, events, &timeout);
+    int error = count < 0 && errno != EINTR ? errno : count == 0 && sleep ? ETIMEDOUT : 0;
+    pthread_mutex_lock(&file->lock);
+    if (error) file->error = error;
+    for (long i = 0; i < count; i++) finish_part(file, events[i].data, events[i].res);
+}
+
+static void await_zero(FileTier *file, const int64_t *parts) {
+    for (int64_t poll_until = now_ns() + POLL_NS; !file->error && *parts;) {
+        reap(file, now_ns() > poll_until);
+        if (*parts) sched_yield();
     }
-    return file->error;
+}
+
+static void drop_predictions(FileTier *file, int64_t last_layer) {
+    EACH_SPARE(spare, file)
+    if (spare->state == AHEAD && spare->holds / file->setup.experts <= last_layer) {
+        spare->state = IDLE, spare->holds = -1, spare->turn = 0;
+        file->setup.counts->wasted++;
+    }
+}
+
+void file_enter_layer(FileTier *file, int64_t layer, const int64_t *experts, Spare **claimed, int count) {
+    for (int i = 0; i < count; i++) claimed[i] = NULL;
+    pthread_mutex_lock(&file->lock);
+    file->layer = layer;
+    EACH_SPARE(spare, file)
+    for (int i = 0; spare->state == AHEAD && i < count; i++)
+        if (spare->holds == experts[i]) (claimed[i] = spare)->state = CLAIMED;
+    drop_predictions(file, layer);
+    if (file->parts_in_flight) reap(file, false);
+    pthread_mutex_unlock(&file->lock);
+}
+
+Spare *file_fetch(FileTier *file, int64_t expert, bool may_wait) {
+    pthread_mutex_lock(&file->lock);
+    Spare *spare;
+    while (!(spare = start_read(file, expert, CLAIMED)) && may_wait && !file->error) reap(file, true);
+    pthread_mutex_unlock(&file->lock);
+    return spare;
+}
+
+void file_prefetch(FileTier *file, int64_t expert) {
+    pthread_mutex_lock(&file->lock);
+    if (expert / file->setup.experts == file->layer + 1) start_read(file, expert, AHEAD);
+    pthread_mutex_unlock(&file->lock);
+}
+
+bool file_has_landed(FileTier *file, const Spare *spare) { return !file->setup.maps && !spare->parts_left; }
+
+int file_wait(FileTier *file, const Spare *spare) {
+    // Faulting the pages in here times the wait, and turns SIGBUS into an error. Linux before 5.14 says EINVAL.
+    int fault = spare && file->setup.maps ? advise(file, spare, POPULATE_READ) : 0;
+    pthread_mutex_lock(&file->lock);
+    if (fault && fault != EINVAL) file->error = fault == EFAULT ? ENODATA : fault;
+    if (spare) await_zero(file, &spare->parts_left);
+    int error = file->error;
+    pthread_mutex_unlock(&file->lock);
+    return error;
+}
+
+void file_release(FileTier *file, Spare *spare) {
+    pthread_mutex_lock(&file->lock);
+    spare->state = IDLE;
+    pthread_mutex_unlock(&file->lock);
+}
+
+int file_settle(FileTier *file) {
+    pthread_mutex_lock(&file->lock);
+    drop_predictions(file, INT64_MAX);
+    await_zero(file, &file->parts_in_flight);
+    int error = file->error;
+    EACH_SPARE(spare, file)
+    spare->state = IDLE, spare->holds = error ? -1 : spare->holds;
+    pthread_mutex_unlock(&file->lock);
+    return error;
+}
+
+// One miss from start to end, for the reference backend.
+int file_stage(FileTier *file, int64_t expert, const uint8_t **parts) {
+    Spare *spare = file_fetch(file, expert, true);
+    if (!file_wait(file, spare)) {
+        for (int part = 0; part < PARTS; part++) parts[part] = file_part(file, spare, part);
+        file_release(file, spare);
+    }
+    return file_settle(file);
 }

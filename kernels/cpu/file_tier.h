@@ -1,30 +1,54 @@
-// Asynchronous reads of whole experts from the model file into slots.
+// Asynchronous reads of whole experts from the model file into spare slots.
 #pragma once
 #include <stdbool.h>
 
 #include "../steps.h"
 
-enum { MAX_READS = 32 };  // experts in flight, and spare slots per size
-
-// The spare slots of one size. Reads take them in turn. Mirrored in strata/tiers/file.py.
+// The structs are mirrored in strata/tiers. An expert's index is layer * experts + id throughout.
+enum { IDLE, AHEAD, CLAIMED };  // AHEAD: read on a prediction. CLAIMED: the current layer needs it.
 typedef struct {
-    int64_t count, next;
-    uint8_t *slots[MAX_READS];
-    int64_t holds[MAX_READS];  // the expert last read into each, or -1
-} Spares;
+    uint8_t *slot;
+    int64_t bytes;
+    int64_t holds;  // the expert last read into it, or -1
+    int64_t turn;   // when that was. The idle spare with the lowest is taken next.
+    int64_t state, parts_left;
+} Spare;
+
+typedef struct {
+    int64_t demand, prefetch, wasted;
+} ReadCounts;
+
+typedef struct {
+    const Extent *extents;
+    const int64_t *slot_bytes;  // [layers]
+    const int32_t *descriptors;
+    const uint8_t *const *maps;  // the files in memory, to compute on in place of reading; or null
+    Spare *spares;
+    ReadCounts *counts;
+    int64_t spare_count, experts, asynchronous;
+} FileSetup;
 
 typedef struct FileTier FileTier;
 
-// An expert's index is layer * experts + id throughout. After any error, every wait returns it.
-FileTier *file_open(const Extent *extents, const int32_t *descriptors, Spares *const *spares_of_layer,
-                    int64_t experts, int64_t asynchronous);
+FileTier *file_open(const FileSetup *setup);
 void file_close(FileTier *file);
 
 const Extent *file_extents(const FileTier *file, int64_t expert);
-int file_spare_count(const FileTier *file, int64_t layer);
-uint8_t *file_take_spare(FileTier *file, int64_t expert);
 
-// Returns a ticket. Tickets count up from 0, and at most MAX_READS may be open.
-int64_t file_start_read(FileTier *file, int64_t expert, uint8_t *slot);
-bool file_has_landed(const FileTier *file, int64_t ticket);
-int file_wait(FileTier *file, int64_t ticket);  // 0 or an errno; ENODATA if the file ends early
+// Starts `layer`. claimed[i] becomes the spare that has been reading experts[i] ahead, or NULL.
+// The other predictions for this layer were wrong, and give up their spares.
+void file_enter_layer(FileTier *file, int64_t layer, const int64_t *experts, Spare **claimed, int count);
+
+// Starts a read. With no spare free it returns NULL, unless it may wait for a wasted read to land.
+Spare *file_fetch(FileTier *file, int64_t expert, bool may_wait);
+
+// Starts a read for the layer after the current one, if there is room. The only call that another thread may make.
+void file_prefetch(FileTier *file, int64_t expert);
+
+bool file_has_landed(FileTier *file, const Spare *spare);
+int file_wait(FileTier *file, const Spare *spare);  // 0 or an errno, which then stays; ENODATA if the file ends early
+const uint8_t *file_part(const FileTier *file, const Spare *spare, int part);
+void file_release(FileTier *file, Spare *spare);
+
+// Ends a pass: on return no read is in flight, so spare slots may change hands.
+int file_settle(FileTier *file);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "lookahead.h"
 #include "wait.h"
 
 typedef struct {
@@ -11,16 +12,17 @@ typedef struct {
     const void *step;
 } Call;
 
-Host *host_open(int64_t threads, FileTier *file, const uint8_t *const *slots, Timers *timers) {
+Host *host_open(int64_t threads, FileTier *file, const uint8_t *const *vram, const uint8_t *const *ram, Timers *timers) {
     Host *host = malloc(sizeof *host);
     if (!host) return NULL;
-    *host = (Host){.pool = pool_open(threads), .file = file, .slots = slots, .timers = timers};
+    *host = (Host){.pool = pool_open(threads), .file = file, .vram = vram, .ram = ram, .timers = timers};
     if (host->pool) return host;
     free(host);
     return NULL;
 }
 
 void host_close(Host *host) {
+    predictor_close(host->predictor);
     pool_close(host->pool);
     for (int kind = 0; kind < SCRATCH_KINDS; kind++) free(host->scratch[kind].data);
     free(host);
@@ -35,10 +37,20 @@ void *host_scratch(Host *host, int kind, size_t bytes) {
     return host->scratch[kind].data;
 }
 
+// Lookahead may still be at work, on a prediction or a read that came too late.
+static int end_pass(Host *host, int error) {
+    int64_t start = now_ns();
+    predictor_await(host->predictor);
+    int unread = host->file ? file_settle(host->file) : 0;
+    if (host->looked_ahead) host->timers->host_pool += now_ns() - start;
+    host->looked_ahead = false;
+    return error ? error : unread;
+}
+
 int host_replay(Host *host, const Call *calls, int64_t count) {
     int error = 0;
     for (int64_t i = 0; i < count && !error; i++) error = calls[i].run(host, calls[i].step);
-    return error;
+    return end_pass(host, error);
 }
 
 // Runs calls[rung - 1] for each ring until the window is over. Makes no CUDA call.
@@ -48,11 +60,12 @@ int host_answer(Host *host, const Call *calls, Doorbell *bell, int64_t timeout_n
         int64_t since = now_ns();
         int rung;
         for (unsigned turns = 0; (rung = __atomic_load_n(&bell->rung, __ATOMIC_ACQUIRE)) == answered;) {
-            if (__atomic_load_n(&bell->finished, __ATOMIC_ACQUIRE)) return error;
-            if (relax(&turns) && now_ns() - since > timeout_ns) return ETIME;
+            if (__atomic_load_n(&bell->finished, __ATOMIC_ACQUIRE)) break;
+            if (relax(&turns) && now_ns() - since > timeout_ns) return end_pass(host, ETIME);
         }
         host->timers->gpu_reach += now_ns() - since;
-        if (!error) error = host_replay(host, &calls[rung - 1], 1);
+        if (rung == answered) return end_pass(host, error);
+        if (!error) error = calls[rung - 1].run(host, calls[rung - 1].step);
         __atomic_store_n(&bell->answered, answered = rung, __ATOMIC_RELEASE);
     }
 }

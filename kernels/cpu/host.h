@@ -12,10 +12,14 @@ typedef struct {
 
 enum { INPUT_GROUPS, HIDDEN, HIDDEN_GROUPS, ENTRIES, SCRATCH_KINDS };
 
+typedef struct Predictor Predictor;
+
 typedef struct {
     Pool *pool;
     FileTier *file;
-    const uint8_t *const *slots;  // [layers * experts]; NULL on the file tier
+    const uint8_t *const *vram, *const *ram;  // [layers * experts] slots; NULL where the expert is not
+    Predictor *predictor;
+    bool looked_ahead;  // in this pass
     Timers *timers;
     struct {
         void *data;
@@ -23,8 +27,15 @@ typedef struct {
     } scratch[SCRATCH_KINDS];
 } Host;
 
+Host *host_open(int64_t threads, FileTier *file, const uint8_t *const *vram, const uint8_t *const *ram, Timers *timers);
+void host_close(Host *host);
+
+// NULL on the file tier.
+INLINE const uint8_t *host_slot(const Host *host, int64_t expert) { return host->vram[expert] ? host->vram[expert] : host->ram[expert]; }
+
 // At least `bytes`, until the next call for that kind. NULL if memory has run out.
 void *host_scratch(Host *host, int kind, size_t bytes);
 
 // Each step returns 0 or an errno.
-int step_experts(Host *host, const Experts *step);
+int step_matmul(Host *host, const Matmul *step);
+int step_route(Host *host, const Route *step);

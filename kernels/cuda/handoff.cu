@@ -1,5 +1,5 @@
 // The GPU's side of a layer with misses, as one chain:
-// dispatch, [VRAM experts], gather, [gathered experts], collect.
+// dispatch, [VRAM experts], gather, [gathered experts], Foresight's invite and copy_guests, collect.
 #include "split.cuh"
 #include "warp.cuh"
 
@@ -15,8 +15,14 @@ INLINE void share_out(uint8_t *workers, const int *counts, int experts, int quot
     }
 }
 
-INLINE void write_task(const Split &split, int64_t expert, int worker, int index, Task *task) {
+INLINE void write_task(const Experts &s, const Split &split, int id, int worker, int index, Task *task) {
+    if (s.parts[GATE].data) {
+        for (int part = 0; part < PARTS; part++) task->parts[part] = stacked_part(&s, part, id);
+        return;
+    }
+    int64_t expert = s.layer * s.experts + id;
     const uint8_t *slot = worker == IN_VRAM ? split.vram[expert] : split.staging + index * split.slot_bytes;
+    if (!slot) slot = find_guest(s.foresight, s.layer, id)->slot;
     for (int part = 0; part < PARTS; part++) task->parts[part] = slot + split.extents[expert * PARTS + part].place;
     task->pinned = split.pinned[expert];
 }
@@ -37,24 +43,46 @@ INLINE void publish(const Experts &s, const Split &split, const uint8_t *workers
     }
 }
 
-// One block. Lists each worker's tasks, and rings the doorbell if the host has any.
+// Whether lookahead has work for the host: a prediction to make, or one of this thread's entry to read.
+INLINE bool host_looks_ahead(const Experts &s, const Split &split) {
+    if (!s.ahead.ids || s.ahead.router.data) return s.ahead.ids;
+    if (threadIdx.x >= s.tokens * s.used || (s.skip_rank && threadIdx.x % s.used >= s.skip_rank)) return false;
+    int64_t expert = (s.layer + 1) * s.experts + s.ahead.ids[threadIdx.x];
+    return !split.vram[expert] && !split.pinned[expert];
+}
+
+// One block, with a thread for each entry of a window. Lists each worker's tasks, and rings if the host has any.
 KERNEL dispatch(Experts s, Split split) {
     __shared__ int counts[MAX_EXPERTS], cursors[MAX_EXPERTS], task_counts[WORKERS], listed, in_ram;
     __shared__ uint8_t workers[MAX_EXPERTS];
-    int experts = s.experts, entries = s.tokens * s.used;
+    __shared__ bool needed[MAX_EXPERTS];
+    int experts = s.experts, used = s.used, entries = s.tokens * used;
     int64_t layer = s.layer * experts;
+    bool rings = host_looks_ahead(s, split);
 
-    for (int id = threadIdx.x; id < experts; id += blockDim.x) {
-        counts[id] = 0;
-        workers[id] = split.vram[layer + id] ? IN_VRAM : split.pinned[layer + id] ? OVER_PCIE : ON_HOST;
-    }
+    for (int id = threadIdx.x; id < experts; id += blockDim.x) counts[id] = 0, needed[id] = false;
     if (threadIdx.x < WORKERS) task_counts[threadIdx.x] = 0;
     if (threadIdx.x == 0) listed = in_ram = 0;
+    if (threadIdx.x == 0 && s.foresight && s.layer == 0) foresight_start_window(s.foresight);
     __syncthreads();
 
     for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) {
-        int id = s.ids[entry];
-        if (atomicAdd(&counts[id], 1) == 0 && workers[id] == OVER_PCIE) atomicAdd(&in_ram, 1);
+        atomicAdd(&counts[s.ids[entry]], 1);
+        if (!s.skip_rank || entry % used < s.skip_rank) needed[s.ids[entry]] = true;
+    }
+    __syncthreads();
+
+    for (int id = threadIdx.x; id < experts; id += blockDim.x) {
+        if (!counts[id]) continue;
+        bool in_vram = s.parts[GATE].data || split.vram[layer + id];
+        const uint8_t *pinned = in_vram ? 0 : split.pinned[layer + id];
+        int worker = in_vram ? IN_VRAM : !needed[id] ? SKIPPED : pinned > PAGEABLE ? OVER_PCIE : ON_HOST;
+        if (Guest *guest = s.foresight && worker == OVER_PCIE ? find_guest(s.foresight, s.layer, id) : 0) {
+            worker = IN_VRAM;
+            guest->last_window = s.foresight->window;
+            atomicAdd((unsigned long long *)&s.foresight->hits, counts[id]);
+        }
+        if ((workers[id] = worker) == OVER_PCIE) atomicAdd(&in_ram, 1);
     }
     __syncthreads();
 
@@ -67,26 +95,49 @@ KERNEL dispatch(Experts s, Split split) {
         if (!counts[id]) continue;
         int worker = workers[id], index = atomicAdd(&task_counts[worker], 1);
         cursors[id] = atomicAdd(&listed, counts[id]);
-        if (worker == ON_HOST) continue;
+        rings |= worker == ON_HOST;
+        if (worker >= ON_HOST) continue;
         Task *task = &split.tasks[worker * experts + index];
         task->first = cursors[id], task->count = counts[id];
-        write_task(split, layer + id, worker, index, task);
+        write_task(s, split, id, worker, index, task);
     }
-    __syncthreads();
+    rings = __syncthreads_or(rings);
 
-    if (task_counts[ON_HOST]) publish(s, split, workers);
+    if (rings) publish(s, split, workers);
     for (int entry = threadIdx.x; entry < entries; entry += blockDim.x) split.entries[atomicAdd(&cursors[s.ids[entry]], 1)] = entry;
-    if (threadIdx.x < WORKERS) split.task_counts[threadIdx.x] = task_counts[threadIdx.x];
+    if (threadIdx.x <= WORKERS) split.task_counts[threadIdx.x] = threadIdx.x == RUNG ? rings : task_counts[threadIdx.x];
+    for (int entry = warp_id(), quads = s.parts[DOWN].rows / 4; task_counts[SKIPPED] && entry < entries; entry += blockDim.x / WARP)
+        if (workers[s.ids[entry]] == SKIPPED)
+            for (int i = lane_id(); i < quads; i += WARP) ((float4 *)s.y)[entry * quads + i] = {};
 }
 
-// Copies whole slots from pinned RAM to staging. Many wide loads in flight hide PCIe's latency.
+// By the whole grid, from pinned RAM. Many wide loads in flight hide PCIe's latency.
+INLINE void copy_slot(uint8_t *target, const uint8_t *source, int64_t bytes) {
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x, words = bytes / sizeof(uint4); i < words; i += gridDim.x * blockDim.x)
+        ((uint4 *)target)[i] = __ldcv((const uint4 *)source + i);
+}
+
 KERNEL gather(Experts s, Split split) {
-    int words = split.slot_bytes / sizeof(uint4);
-    for (int index = 0; index < split.task_counts[OVER_PCIE]; index++) {
-        const uint4 *source = (const uint4 *)split.tasks[OVER_PCIE * s.experts + index].pinned;
-        uint4 *target = (uint4 *)split.staging + (int64_t)index * words;
-        for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) target[i] = __ldcv(source + i);
+    for (int index = 0; index < split.task_counts[OVER_PCIE]; index++)
+        copy_slot(split.staging + index * split.slot_bytes, split.tasks[OVER_PCIE * s.experts + index].pinned, split.slot_bytes);
+}
+
+// One block, with a thread for each entry.
+KERNEL invite(Experts s, Split split) {
+    __shared__ int32_t ids[MAX_WINDOW * MAX_USED];
+    __shared__ const uint8_t *sources[MAX_WINDOW * MAX_USED];
+    if (threadIdx.x < s.tokens * s.used) {
+        const uint8_t *pinned = split.pinned[(s.layer + 1) * s.experts + (ids[threadIdx.x] = s.ahead.ids[threadIdx.x])];
+        sources[threadIdx.x] = pinned > PAGEABLE ? pinned : 0;
     }
+    __syncthreads();
+    if (threadIdx.x == 0) invite_guests(s.foresight, s.layer + 1, ids, sources, s.tokens, s.used);
+}
+
+KERNEL copy_guests(Experts s, Split split) {
+    const Guest *guests = guests_of(s.foresight, s.layer + 1);
+    for (int i = 0; i < s.foresight->slots; i++)
+        if (guests[i].source) copy_slot(guests[i].slot, guests[i].source, guests[i].bytes);
 }
 
 INLINE int64_t now_ns() {
@@ -97,7 +148,7 @@ INLINE int64_t now_ns() {
 
 // Waits for the host's answer and copies its rows into y. After one time-out, no layer waits again.
 KERNEL collect(Experts s, Split split) {
-    if (!split.task_counts[ON_HOST]) return;
+    if (!split.task_counts[RUNG]) return;
     if (threadIdx.x == 0) {
         int64_t deadline = now_ns() + split.timeout_ns;
         while (split.bell->answered != split.ring && !split.bell->timed_out)

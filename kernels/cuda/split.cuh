@@ -2,7 +2,11 @@
 #pragma once
 #include "../steps.h"
 
-enum Worker { IN_VRAM, OVER_PCIE, ON_HOST, WORKERS };
+enum Worker { IN_VRAM, OVER_PCIE, ON_HOST, SKIPPED, WORKERS };
+enum { RUNG = WORKERS };  // among the task counts: whether this layer rang the doorbell
+
+// In the table of pinned slots: in RAM, but out of the GPU's reach.
+#define PAGEABLE ((const uint8_t *)1)
 
 // One expert for the GPU, and the entries that route to it.
 struct Task {
@@ -16,7 +20,7 @@ struct Split {
     const uint8_t *const *vram, *const *pinned;  // [layers * experts] slots; null where the expert is not
     const Extent *extents;                       // [layers * experts, PARTS]
     Task *tasks;                                 // [2, experts]: IN_VRAM, OVER_PCIE
-    int32_t *task_counts;                        // [WORKERS]
+    int32_t *task_counts;                        // [WORKERS + 1]
     int32_t *entries;                            // [T * used], sorted by expert
     int32_t *on_host;                            // [T * used] flags
     float *hidden;                               // [T * used, expert width]

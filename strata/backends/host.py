@@ -5,11 +5,10 @@ import errno
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.backends.memory import address_of
 from strata.backends.native import load_library
-from strata.backends.ops import ExpertReader
+from strata.backends.ops import ExpertStore
 from strata.backends.steps import Step, packed
 from strata.errors import StrataError
 
@@ -28,13 +27,11 @@ class Calls:
 
 
 class Host:
-    def __init__(
-        self, threads: int, simd: str, file: ExpertReader | None = None, slots: NDArray[np.uint64] | None = None
-    ) -> None:
-        """Only expert steps need `file` and `slots`: each expert's host address, or 0 to read it from the file."""
-        self._library, self._file, self._slots = load_library(simd), file, slots
+    def __init__(self, threads: int, simd: str, store: ExpertStore | None = None) -> None:
+        """Only expert steps need the store."""
+        self._library, self._store = load_library(simd), store
         self._timers_ns = np.zeros(len(TIMERS), np.int64)
-        experts = (file.handle, address_of(slots)) if file and slots is not None else (None, None)
+        experts = (store.file.handle, address_of(store.vram), address_of(store.ram)) if store else (None,) * 3
         self._handle = self._library.host_open(threads, *experts, address_of(self._timers_ns))
         if not self._handle:
             raise StrataError(f"Cannot start {threads} threads. Lower `threads`.")
@@ -50,7 +47,7 @@ class Host:
         self._check(self._library.host_answer(self._handle, calls.address, doorbell, int(timeout_s * 1e9)))
 
     def timers(self) -> dict[str, float]:
-        return {name: int(ns) / 1e6 for name, ns in zip(TIMERS, self._timers_ns, strict=True)}
+        return {f"{name}_ms": int(ns) / 1e6 for name, ns in zip(TIMERS, self._timers_ns, strict=True)}
 
     def close(self) -> None:
         self._library.host_close(self._handle)
@@ -60,5 +57,5 @@ class Host:
             raise StrataError("The CPU kernels ran out of memory. Lower memory.ram or prefill.chunk.")
         if status == errno.ETIME:
             raise StrataError("The GPU stopped in the middle of a window: the host's wait for it timed out.")
-        if self._file:
-            self._file.check(status)
+        if self._store:
+            self._store.file.check(status)

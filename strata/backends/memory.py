@@ -30,15 +30,23 @@ class Memory:
         self._mappings: list[NDArray[np.uint8]] = []
 
     def allocate_ram(self, count: int) -> int:
-        """Page-aligned host memory for expert slots, pinned if there is a GPU to read it."""
+        """Page-aligned host memory for expert slots."""
         return self._map(count, huge_pages=True)
+
+    def pin(self, address: int, count: int) -> bool:
+        """Lets a GPU reach some of that memory. False if that is refused."""
+        return False
+
+    def allocate_mapped(self, count: int) -> int:
+        """Host memory that the device reaches at the same address."""
+        return self._map(count, huge_pages=False)
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
         """Memory where the backend computes. Of a `sparse` block, most may never be touched."""
         return self._map(count, huge_pages=not sparse)
 
     def copy(self, target: int, source: int, count: int) -> None:
-        """Between any two kinds of memory. The bytes have landed on return."""
+        """Between any two kinds of memory. The bytes have landed on return. Safe on any thread."""
         ctypes.memmove(target, source, count)
 
     def upload(self, target: int, array: NDArray[np.generic]) -> None:

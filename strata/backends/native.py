@@ -22,12 +22,10 @@ SIMD_FEATURES = {"avx512": (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512_v
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pthread"]
 
 _SIGNATURES = {
-    "file_open": (c_void_p, [c_void_p, c_void_p, c_void_p, c_int64, c_int64]),
+    "file_open": (c_void_p, [c_void_p]),
     "file_close": (None, [c_void_p]),
-    "file_read": (c_int, [c_void_p, c_void_p, c_void_p, c_int64]),
-    "file_reads_started": (c_int64, [c_void_p]),
-    "file_take_spare": (c_void_p, [c_void_p, c_int64]),
-    "host_open": (c_void_p, [c_int64, c_void_p, c_void_p, c_void_p]),
+    "file_stage": (c_int, [c_void_p, c_int64, c_void_p]),
+    "host_open": (c_void_p, [c_int64, c_void_p, c_void_p, c_void_p, c_void_p]),
     "host_close": (None, [c_void_p]),
     "host_replay": (c_int, [c_void_p, c_void_p, c_int64]),
     "host_answer": (c_int, [c_void_p, c_void_p, c_void_p, c_int64]),

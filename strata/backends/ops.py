@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.shapes import StateShape
+from strata.backends.steering import Steering
 from strata.pack.experts import ExpertLayout
 from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
@@ -21,6 +22,8 @@ from strata.pack.tensor import Tensor
 Activation: TypeAlias = Any
 Weight: TypeAlias = Any
 State: TypeAlias = Any
+Shelf: TypeAlias = Any
+Checkpoint: TypeAlias = Any
 Routing: TypeAlias = Any
 Selection: TypeAlias = Any
 RowIds: TypeAlias = Callable[[Sequence[int], int], NDArray[np.int64]]  # (tokens, position) to [tokens, count]
@@ -84,6 +87,24 @@ class Ops(Protocol):
         A GPU runs the ops of `shared` while it waits for the CPU.
         """
 
+    def resident_experts(
+        self,
+        x: Activation,
+        logits: Activation,
+        stacks: Sequence[Weight],
+        shared: Callable[[], Activation] | None = None,
+    ) -> Activation:
+        """`route` and `experts` outside the tiers. `stacks` is gate, up and down, each with all experts' rows."""
+
+    def reshape(self, x: Activation, width: int) -> Activation:
+        """The same values in rows of another width."""
+
+    def keep(self, x: Activation, shelf: Shelf) -> None:
+        """Puts the rows on a shelf, for a later pass."""
+
+    def recall(self, shelf: Shelf) -> Activation:
+        """A shelf's first rows, one for each token. They hold until the next `keep` on it."""
+
     def last(self, x: Activation) -> Activation:
         """The last token's row."""
 
@@ -93,6 +114,7 @@ class Output(NamedTuple):
 
     values: NDArray[np.float32]  # the activation that the forward function returned
     routed: NDArray[np.int32]  # [layers, tokens, used] expert ids, best first
+    predicted: NDArray[np.int32] | None = None  # the same as lookahead foresaw them; -1 in a layer that it did not
 
 
 Forward: TypeAlias = Callable[[Ops], Activation]
@@ -101,19 +123,30 @@ Program: TypeAlias = Callable[[Sequence[int], int], Output]  # (tokens, position
 
 class Storage(Protocol):
     def matrix(self, tensor: Tensor) -> Weight:
-        """Loads a dense matrix in its stored format."""
+        """Loads a dense matrix in its stored format, once."""
 
     def vector(self, values: NDArray[np.float32]) -> Weight: ...
 
     def state(self, shape: StateShape, positions: int) -> State: ...
 
+    def shelf(self, rows: int, width: int) -> Shelf: ...
+
 
 class Backend(Storage, Protocol):
-    def record(self, forward: Forward, width: int) -> Program:
-        """`forward` for passes of `width` tokens, at any position and with any placement."""
+    def steer(self, steering: Steering) -> None:
+        """Sets what holds in every `steered` program. Call it once, after the fill."""
 
-    def timers(self) -> dict[str, float]:
-        """Milliseconds so far, by what they were spent on."""
+    def record(self, forward: Forward, width: int, steered: bool = False) -> Program:
+        """`forward` for passes of `width` tokens, at any position and with any placement. Windows are `steered`."""
+
+    def checkpoint(self) -> Checkpoint:
+        """All state that is not kept by position, and each shelf's first row."""
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The next pass may then start wherever it could have, if no cell before that has been overwritten."""
+
+    def counters(self) -> dict[str, float]:
+        """Running totals. Those named `*_ms` are milliseconds."""
 
     def close(self) -> None: ...
 
@@ -121,8 +154,11 @@ class Backend(Storage, Protocol):
 class ExpertReader(Protocol):
     handle: int  # the FileTier of kernels/cpu/file_tier.h
 
-    def stage(self, expert: int) -> int:
-        """Reads an expert into a spare slot, and returns the slot's address."""
+    def read(self, expert: int, slot: int) -> None:
+        """Into a slot of the caller's, on any thread. It is not counted."""
+
+    def stage(self, expert: int) -> list[int]:
+        """Reads an expert as a pass does. Returns the addresses of its gate, up and down."""
 
     def check(self, status: int) -> None:
         """Raises if `status`, from native code that reads through `handle`, is an errno."""

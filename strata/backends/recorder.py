@@ -47,12 +47,31 @@ class Feed(NamedTuple):
     content: Callable[[Sequence[int], int], NDArray[np.uint8]]
 
 
+class Shelf(NamedTuple):
+    address: int
+    rows: int
+    width: int
+
+
+class Steer(NamedTuple):
+    """A Steering, loaded."""
+
+    skip_rank: int = 0
+    routers: Sequence[Matrix] = ()
+    on_host_thread: bool = False
+    predicted: int = 0  # host memory for [layers, tokens, used] ids
+    foresight: int = 0
+
+
 def _address(buffer: Buffer | None) -> int:
     return buffer.address if buffer else 0
 
 
 class Recorder:
-    def __init__(self, activations: Workspace, feeds: Workspace, layout: ExpertLayout, tokens: int) -> None:
+    def __init__(
+        self, activations: Workspace, feeds: Workspace, layout: ExpertLayout, tokens: int, steer: Steer
+    ) -> None:
+        self._steer = steer
         self.steps: list[steps.Step] = []
         self.feeds: list[Feed] = []
         self._take, self._take_feed, self._layout, self._tokens = activations.take, feeds.take, layout, tokens
@@ -172,23 +191,72 @@ class Recorder:
 
     def route(self, logits: Buffer, layer: int) -> Routing:
         assert (logits.rows, logits.width) == (self._tokens, self._layout.experts)
-        weights = self._take(logits.rows, self._layout.used)
-        ids = self.routed.address + layer * weights.nbytes
-        self.steps.append(steps.Route(logits.address, ids, weights.address, logits.rows, logits.width, weights.width))
-        return Routing(layer, ids, weights)
+        ids = self._of_layer(self.routed.address, layer)
+        return Routing(layer, ids, self._route(logits, ids))
 
     def experts(self, x: Buffer, routing: Routing, shared: Callable[[], Buffer] | None = None) -> Buffer:
-        experts, used = self._layout.experts, self._layout.used
-        parts = tuple(map(Matrix.of, self._layout.matrices[routing.layer]))
+        parts, steer = tuple(map(Matrix.of, self._layout.matrices[routing.layer])), self._steer
+        steered = steer.skip_rank, self._look_ahead(x, routing.layer + 1), steer.foresight
+        return self._experts(x, parts, self._layout.experts, routing, shared, steered)
+
+    def resident_experts(
+        self, x: Buffer, logits: Buffer, stacks: Sequence[Matrix], shared: Callable[[], Buffer] | None = None
+    ) -> Buffer:
+        parts = tuple(stack._replace(rows=stack.rows // logits.width) for stack in stacks)
+        ids = self._take(x.rows, self._layout.used)
+        return self._experts(x, parts, logits.width, Routing(-1, ids.address, self._route(logits, ids.address)), shared)
+
+    def reshape(self, x: Buffer, width: int) -> Buffer:
+        assert x.rows * x.width % width == 0
+        return replace(x, rows=x.rows * x.width // width, width=width)
+
+    def keep(self, x: Buffer, shelf: Shelf) -> None:
+        assert x.rows <= shelf.rows and x.width == shelf.width
+        self.steps.append(steps.Spread(0, x.address, 0, shelf.address, x.rows, 1, x.width, 1.0))
+
+    def recall(self, shelf: Shelf) -> Buffer:
+        assert self._tokens <= shelf.rows
+        return Buffer(shelf.address, self._tokens, shelf.width)
+
+    def last(self, x: Buffer) -> Buffer:
+        return replace(x, address=x.address + 4 * (x.rows - 1) * x.width, rows=1)
+
+    def _of_layer(self, ids: int, layer: int) -> int:
+        return ids + 4 * layer * self._tokens * self._layout.used
+
+    def _route(self, logits: Buffer, ids: int) -> Buffer:
+        weights = self._take(logits.rows, self._layout.used)
+        self.steps.append(steps.Route(logits.address, ids, weights.address, logits.rows, logits.width, weights.width))
+        return weights
+
+    def _look_ahead(self, x: Buffer, layer: int) -> steps.Ahead:
+        """Applies a later layer's router to this layer's input, or leaves that to the host thread."""
+        if layer >= len(self._steer.routers):
+            return steps.Ahead()
+        router, ids = self._steer.routers[layer], self._of_layer(self._steer.predicted, layer)
+        if self._steer.on_host_thread:
+            return steps.Ahead(ids, router)
+        self._route(self.matmul(x, router)[0], ids)
+        return steps.Ahead(ids)
+
+    def _experts(
+        self,
+        x: Buffer,
+        parts: tuple[Matrix, ...],
+        experts: int,
+        routing: Routing,
+        shared: Callable[[], Buffer] | None,
+        steered: tuple[int, steps.Ahead, int] = (0, steps.Ahead(), 0),
+    ) -> Buffer:
         assert x.width == parts[0].cols
+        used = self._layout.used
         outputs = self._take(x.rows * used, x.width)
         self.steps.append(
-            steps.Experts(parts, x.address, routing.ids, outputs.address, x.rows, experts, used, routing.layer)
+            steps.Experts(
+                parts, x.address, routing.ids, outputs.address, x.rows, experts, used, routing.layer, *steered
+            )
         )
         addend, y = shared() if shared else None, self._take(x.rows, x.width)
         addresses = outputs.address, routing.weights.address, _address(addend), y.address
         self.steps.append(steps.Combine(*addresses, x.rows, used, x.width))
         return y
-
-    def last(self, x: Buffer) -> Buffer:
-        return replace(x, address=x.address + 4 * (x.rows - 1) * x.width, rows=1)

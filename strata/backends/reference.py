@@ -1,7 +1,7 @@
 """The `reference` backend: plain float32 torch. Slow, obvious, and the oracle for every kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch.nn.functional import silu
 
 from strata.backends.memory import bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program, RowIds
-from strata.backends.shapes import MAX_WINDOW, Rope, StateShape
+from strata.backends.shapes import MAX_WINDOW, KvOptions, Rope, StateShape
+from strata.backends.steering import Steering
 from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
 
@@ -28,27 +29,47 @@ class Routing(NamedTuple):
 
 
 class ReferenceBackend:
-    def __init__(self, store: ExpertStore, threads: int) -> None:
-        self._store = store
+    def __init__(self, store: ExpertStore, threads: int, kv: KvOptions) -> None:
+        self._store, self._kv, self._skip_rank = store, kv, 0
+        self._matrices: dict[Tensor, torch.Tensor] = {}
+        self._kept: list[dict[int, torch.Tensor]] = []  # of every state and shelf
         torch.set_num_threads(threads)
 
     def matrix(self, tensor: Tensor) -> torch.Tensor:
-        return torch.from_numpy(tensor.floats())
+        if tensor not in self._matrices:
+            self._matrices[tensor] = torch.from_numpy(tensor.floats())
+        return self._matrices[tensor]
 
     def vector(self, values: NDArray[np.float32]) -> torch.Tensor:
         return torch.tensor(values)
 
     def state(self, shape: StateShape, positions: int) -> State:
-        return State(shape, {})
+        self._kept.append({})
+        return State(shape, self._kept[-1])
 
-    def record(self, forward: Forward, width: int) -> Program:
+    def shelf(self, rows: int, width: int) -> dict[int, torch.Tensor]:
+        self._kept.append({})
+        return self._kept[-1]
+
+    def checkpoint(self) -> list[dict[int, torch.Tensor]]:
+        return [dict(kept) for kept in self._kept]
+
+    def restore(self, checkpoint: list[dict[int, torch.Tensor]]) -> None:
+        for kept, copy in zip(self._kept, checkpoint, strict=True):
+            kept.update(copy)
+
+    def steer(self, steering: Steering) -> None:
+        """Lookahead changes no result, so there is none."""
+        self._skip_rank = steering.skip_rank
+
+    def record(self, forward: Forward, width: int, steered: bool = False) -> Program:
         def run(tokens: Sequence[int], position: int) -> Output:
-            ops = _ReferenceOps(self._store, tokens, position)
+            ops = _ReferenceOps(self._store, tokens, position, self._skip_rank if steered else 0)
             return Output(forward(ops).numpy(), ops.routed)
 
         return run
 
-    def timers(self) -> dict[str, float]:
+    def counters(self) -> dict[str, float]:
         return {}
 
     def close(self) -> None:
@@ -56,7 +77,8 @@ class ReferenceBackend:
 
 
 class _ReferenceOps:
-    def __init__(self, store: ExpertStore, tokens: Sequence[int], position: int) -> None:
+    def __init__(self, store: ExpertStore, tokens: Sequence[int], position: int, skip_rank: int) -> None:
+        self._skip_rank = skip_rank
         self._store, self._tokens, self._start = store, torch.tensor(tokens), position
         self._positions = torch.arange(position, position + len(tokens))
         self.routed = np.zeros((store.layout.layers, len(tokens), store.layout.used), np.int32)
@@ -164,31 +186,67 @@ class _ReferenceOps:
         return torch.stack([state.by_position[position] for position in range(self._start + len(x))])
 
     def route(self, logits: torch.Tensor, layer: int) -> Routing:
-        best, ids = (x[:, : self._store.layout.used] for x in logits.sort(dim=-1, descending=True, stable=True))
-        self.routed[layer] = ids.numpy()
-        return Routing(layer, ids, best.softmax(-1))
+        routing = self._best(logits, layer)
+        self.routed[layer] = routing.ids.numpy()
+        return routing
 
     def experts(
         self, x: torch.Tensor, routing: Routing, shared: Callable[[], torch.Tensor] | None = None
     ) -> torch.Tensor:
-        y = shared().clone() if shared else torch.zeros_like(x)
-        for id in sorted(set(routing.ids.flatten().tolist())):
-            gate, up, down = self._expert(routing.layer, id)
-            tokens, ranks = torch.where(routing.ids == id)
-            hidden = silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
-            y[tokens] += routing.weights[tokens, ranks, None] * (hidden @ down.T)
-        return y
+        leading = routing.ids[:, : self._skip_rank or None]
+        routed = sorted(set(routing.ids.flatten().tolist()))
+        ids = [id for id in routed if id in leading or self._store.vram[routing.layer, id]]
+        return _mix(x, routing, ((id, self._expert(routing.layer, id)) for id in ids), shared)
+
+    def resident_experts(
+        self,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        stacks: Sequence[torch.Tensor],
+        shared: Callable[[], torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        experts = zip(*(stack.chunk(logits.shape[1]) for stack in stacks), strict=True)
+        return _mix(x, self._best(logits, -1), enumerate(experts), shared)
+
+    def _best(self, logits: torch.Tensor, layer: int) -> Routing:
+        best, ids = (x[:, : self._store.layout.used] for x in logits.sort(dim=-1, descending=True, stable=True))
+        return Routing(layer, ids, best.softmax(-1))
 
     def _expert(self, layer: int, id: int) -> list[torch.Tensor]:
         store, layout = self._store, self._store.layout
-        slot = int(store.vram[layer, id] | store.ram[layer, id]) or store.file.stage(layer * layout.experts + id)
+        slot = int(store.vram[layer, id] | store.ram[layer, id])
+        places = layout.extents["place"][layer, id].tolist()
+        parts = [slot + place for place in places] if slot else store.file.stage(layer * layout.experts + id)
         return [
-            torch.from_numpy(matrix.floats(bytes_at(slot + int(extent["place"]), matrix.nbytes)))
-            for matrix, extent in zip(layout.matrices[layer], layout.extents[layer, id], strict=True)
+            torch.from_numpy(matrix.floats(bytes_at(address, matrix.nbytes).copy()))
+            for matrix, address in zip(layout.matrices[layer], parts, strict=True)
         ]
+
+    def reshape(self, x: torch.Tensor, width: int) -> torch.Tensor:
+        return x.reshape(-1, width)
+
+    def keep(self, x: torch.Tensor, shelf: dict[int, torch.Tensor]) -> None:
+        shelf.update(enumerate(x))
+
+    def recall(self, shelf: dict[int, torch.Tensor]) -> torch.Tensor:
+        return torch.stack([shelf[row] for row in range(len(self._tokens))])
 
     def last(self, x: torch.Tensor) -> torch.Tensor:
         return x[-1:]
+
+
+def _mix(
+    x: torch.Tensor,
+    routing: Routing,
+    experts: Iterable[tuple[int, Sequence[torch.Tensor]]],
+    shared: Callable[[], torch.Tensor] | None,
+) -> torch.Tensor:
+    y = shared().clone() if shared else torch.zeros_like(x)
+    for id, (gate, up, down) in experts:
+        tokens, ranks = torch.where(routing.ids == id)
+        hidden = silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
+        y[tokens] += routing.weights[tokens, ranks, None] * (hidden @ down.T)
+    return y
 
 
 def _rotate(heads: torch.Tensor, positions: torch.Tensor, rope: Rope) -> torch.Tensor:

@@ -190,6 +190,11 @@ class Route(NamedTuple):
     used: int
 
 
+class Ahead(NamedTuple):
+    ids: int = 0
+    router: Matrix = Matrix()
+
+
 class Experts(NamedTuple):
     parts: tuple[Matrix, ...]
     x: int
@@ -199,6 +204,9 @@ class Experts(NamedTuple):
     experts: int
     used: int
     layer: int
+    skip_rank: int = 0
+    ahead: Ahead = Ahead()
+    foresight: int = 0
 
 
 class Combine(NamedTuple):

@@ -40,7 +40,7 @@ class Buffer:
     address: int
     rows: int
     width: int
-    lease: _Lease
+    lease: _Lease | None = None
 
     @property
     def nbytes(self) -> int:

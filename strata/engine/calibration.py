@@ -7,14 +7,14 @@ import numpy as np
 
 from strata.backends.native import supported_simd
 from strata.engine.engine import Engine
+from strata.engine.loading import Policies
 from strata.engine.settings import Settings
 from strata.models.model import Model
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.synthetic.script import is_synthetic, stored_profile
 from strata.paths import cached
-from strata.policies.placement import Static
-from strata.tiers.residency import Tier
+from strata.tiers.budget import Budget
 
 _log = logging.getLogger(__name__)
 _PASSAGE_TOKENS = 256
@@ -35,7 +35,9 @@ def calibrate(pack: Pack, model: Model, threads: int) -> Profile:
     # A vocabulary that cannot spell the passages still gets a profile, of one token.
     ids = [id for passage in passages for id in pack.tokenizer.encode(passage + "\n\n")[:_PASSAGE_TOKENS]] or [0]
     _log.info(f"Calibrating the expert profile: one pass of {len(ids)} tokens over the model's file.")
-    settings = Settings("cpu", threads, supported_simd()[0], max_context=len(ids), chunk=len(ids))
-    with Engine(model, settings, np.full(layout.shape, Tier.FILE, np.uint8), Static()) as engine:
-        [(_, routed)] = engine.prefill_chunks(ids)
-        return Profile(np.array([np.bincount(layer.ravel(), minlength=layout.experts) for layer in routed]))
+    settings = Settings(
+        "cpu", threads, supported_simd()[0], ram=Budget(0, "slots"), max_context=len(ids), chunk=len(ids)
+    )
+    with Engine(model, settings, np.arange(layout.layers * layout.experts), Policies()) as engine:
+        [output] = engine.prefill_chunks(ids)
+        return Profile(np.array([np.bincount(layer.ravel(), minlength=layout.experts) for layer in output.routed]))

@@ -2,9 +2,6 @@
 
 from contextlib import ExitStack, closing
 
-import numpy as np
-from numpy.typing import NDArray
-
 from strata.backends.cpu import CpuBackend
 from strata.backends.memory import Memory
 from strata.backends.ops import Backend
@@ -14,26 +11,24 @@ from strata.pack.experts import ExpertLayout
 from strata.tiers.store import TieredStore
 
 
-def open_device(
-    layout: ExpertLayout, settings: Settings, start: NDArray[np.uint8], resources: ExitStack
-) -> tuple[Memory, TieredStore, Backend]:
-    """Fills the tiers as `start` says. `resources` closes all three."""
+def open_device(layout: ExpertLayout, settings: Settings, resources: ExitStack) -> tuple[TieredStore, Backend]:
+    """The tiers are still to be filled, before anything is recorded. `resources` closes all."""
 
-    def fill(memory: Memory) -> TieredStore:
+    def open_store(memory: Memory) -> TieredStore:
         resources.callback(memory.close)
-        return resources.enter_context(closing(TieredStore(layout, start, memory, settings.simd)))
+        store = TieredStore(layout, memory, settings.simd, settings.file_io == "mmap", settings.lodgings)
+        return resources.enter_context(closing(store))
 
-    memory: Memory
     backend: Backend
     if settings.device == "cuda":
         from strata.backends.cuda.backend import CudaBackend
         from strata.backends.cuda.memory import CudaMemory
 
-        store = fill(memory := CudaMemory())
-        backend = CudaBackend(memory, store, settings.threads, settings.simd, settings.pcie_share)
+        store = open_store(memory := CudaMemory())
+        backend = CudaBackend(memory, store, settings.threads, settings.simd, settings.pcie_share, settings.kv)
     elif settings.device == "cpu":
-        store = fill(memory := Memory())
-        backend = CpuBackend(memory, store, settings.threads, settings.simd)
+        store = open_store(Memory())
+        backend = CpuBackend(store.memory, store, settings.threads, settings.simd, settings.kv)
     else:
         try:
             from strata.backends.reference import ReferenceBackend
@@ -41,7 +36,7 @@ def open_device(
             raise StrataError(
                 f"device=reference needs torch ({error}). Install it with `pip install torch`."
             ) from error
-        store = fill(memory := Memory())
-        backend = ReferenceBackend(store, settings.threads)
+        store = open_store(Memory())
+        backend = ReferenceBackend(store, settings.threads, settings.kv)
     resources.callback(backend.close)
-    return memory, store, backend
+    return store, backend

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Self
 
 import numpy as np
@@ -10,34 +9,29 @@ from numpy.typing import NDArray
 
 from strata.backends.ops import Activation, Ops, Output, Program
 from strata.backends.shapes import MAX_WINDOW
-from strata.engine.devices import open_device
+from strata.engine.loading import Policies, load
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
 from strata.errors import StrataError
 from strata.models.model import Model
-from strata.policies.placement import Placement
-from strata.tiers.residency import Tier
 
 
 class Engine:
     """One sequence at a time. `position` tokens of it are in the KV cache."""
 
-    def __init__(self, model: Model, settings: Settings, start: NDArray[np.uint8], placement: Placement) -> None:
-        self._model, self._settings, self._placement = model, settings, placement
+    def __init__(self, model: Model, settings: Settings, ranking: NDArray[np.intp], policies: Policies) -> None:
+        """`ranking` has the experts hottest first, and fills the budgets."""
+        self._model, self._settings = model, settings
         with ExitStack() as resources:
-            self.memory, self.store, self._backend = open_device(model.experts, settings, start, resources)
-            self._network = model.load(self._backend, settings.max_context)
-            self._windows = {1: self._backend.record(self._all_logits, 1)}
+            loaded = load(model, settings, ranking, policies, resources)
+            self._backend, self._network = loaded.backend, loaded.network
+            self.store, self.tiering, self.decisions = loaded.store, loaded.tiering, loaded.decisions
+            self._windows = {1: self._backend.record(self._all_logits, 1, steered=True)}
             # Recording compiles and allocates. These widths cover every kernel, so no prompt is timed with that.
             widths = sorted({MAX_WINDOW // 2, MAX_WINDOW, min(settings.chunk, settings.max_context)})
             self._chunks = {width: self._backend.record(self._last_logits, width) for width in widths}
             self._resources = resources.pop_all()
         self.position = 0
-        self._tiers = self.store.tiers.view()
-        self._tiers.flags.writeable = False
-        self._layer_starts = np.arange(0, self._tiers.size, model.experts.experts)[:, None, None]
-        self._entries = np.zeros(len(Tier), np.int64)  # that decode routed to each tier
-        self._window_count = 0
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int, sampler: Sampler, seed: int, end_ids: Collection[int] = ()
@@ -62,6 +56,7 @@ class Engine:
 
     def prefill_chunks(self, tokens: Sequence[int]) -> Iterator[Output]:
         self._check(tokens)
+        self.tiering.finish()
         for first in range(0, len(tokens), self._settings.chunk):
             chunk = tokens[first : first + self._settings.chunk]
             program = self._chunks.get(len(chunk)) or self._backend.record(self._last_logits, len(chunk))
@@ -72,12 +67,9 @@ class Engine:
     def window(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """One decode pass: [tokens, vocabulary] logits, valid until the next pass. Only `commit` keeps the tokens."""
         self._check(tokens)
-        for incoming, outgoing in self._placement.plan(self._tiers):
-            self.store.swap(incoming, outgoing)
-        logits, routed = self._window_program(len(tokens))(tokens, self.position)
-        self._placement.observe(routed)
-        self._entries += np.bincount(self._tiers.take(routed + self._layer_starts).ravel(), minlength=len(Tier))
-        self._window_count += 1
+        self.tiering.before_window()
+        logits, routed, predicted = self._window_program(len(tokens))(tokens, self.position)
+        self.tiering.after_window(routed, predicted)
         return logits
 
     def commit(self, count: int) -> None:
@@ -86,13 +78,7 @@ class Engine:
 
     def counters(self) -> dict[str, float]:
         """Running totals. The difference of two readings describes the work between them."""
-        return {
-            "windows": self._window_count,
-            "file_reads": self.store.file.reads,
-            **{f"{tier.name.lower()}_entries": int(self._entries[tier]) for tier in Tier},
-            **asdict(self.store.moves),
-            **{f"{name}_ms": ms for name, ms in self._backend.timers().items()},
-        }
+        return self.tiering.counters() | self._backend.counters()
 
     def close(self) -> None:
         self._resources.close()
@@ -106,7 +92,7 @@ class Engine:
     def _window_program(self, width: int) -> Program:
         assert width <= MAX_WINDOW
         if width not in self._windows:
-            self._windows[width] = self._backend.record(self._all_logits, width)
+            self._windows[width] = self._backend.record(self._all_logits, width, steered=True)
         return self._windows[width]
 
     def _all_logits(self, ops: Ops) -> Activation:

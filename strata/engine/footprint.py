@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from strata.backends.memory import Memory
 from strata.backends.recording import RecordingBackend
-from strata.backends.shapes import MAX_WINDOW
+from strata.backends.shapes import MAX_WINDOW, KvOptions
 from strata.models.model import Model
 from strata.pack.tensor import Tensor
 
@@ -20,6 +20,9 @@ class _Tally(Memory):
         self.total += count
         return self.total
 
+    def allocate_mapped(self, count: int) -> int:
+        return 1
+
     def upload(self, target: int, array: NDArray[np.generic]) -> None:
         pass
 
@@ -27,10 +30,10 @@ class _Tally(Memory):
         return self.allocate_vram(tensor.nbytes)
 
 
-def footprint(model: Model, positions: int, chunk: int) -> dict[str, int]:
+def footprint(model: Model, positions: int, chunk: int, kv: KvOptions) -> dict[str, int]:
     """Bytes, by part."""
     tally = _Tally()
-    backend = RecordingBackend(tally, model.experts)
+    backend = RecordingBackend(tally, model.experts, kv)
     network = model.load(backend, positions)
     loaded, tokens = tally.total, min(chunk, positions)
     backend.op_list(lambda ops: network.head(ops, network.trunk(ops)), MAX_WINDOW)

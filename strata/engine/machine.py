@@ -6,7 +6,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,10 +30,8 @@ class Gpu:
 
 class Machine:
     def __init__(self) -> None:
-        memory = psutil.virtual_memory()
-        limits = list(_cgroup_memory())
-        self.total_ram: int = min([memory.total, *(limit for limit, _ in limits)])
-        self.available_ram: int = min([memory.available, *(limit - used for limit, used in limits)])
+        self.total_ram: int = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
+        self.available_ram = available_ram()
         self.cores = max(1, min([_physical_cores(), *_cgroup_cpus()]))
         self._pool_rates: dict[tuple[int, str], float] = {}
 
@@ -52,10 +50,22 @@ class Machine:
         facts = json.loads(probe.stdout.splitlines()[-1])
         return facts.get("error") or Gpu(**facts)
 
+    def unused_ram(self, dropping: Iterable[Path] = ()) -> int:
+        """What holds not even cached pages, once those of these files are dropped."""
+        for path in dropping:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return int(min(psutil.virtual_memory().free, available_ram()))
+
     def pool_rate(self, threads: int, simd: str) -> float:
         if (threads, simd) not in self._pool_rates:
             self._pool_rates[threads, simd] = pool_bytes_per_s(threads, simd)
         return self._pool_rates[threads, simd]
+
+
+def available_ram() -> int:
+    """Now, within the cgroup's limits. Cached pages count as available."""
+    return int(min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_memory())]))
 
 
 def _physical_cores() -> int:

@@ -1,29 +1,31 @@
-"""What the user asks of an engine, and what that comes to on this machine."""
+"""What the user asks of an engine, and what that has come to on one machine."""
 
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata.backends.cuda.experts import STAGING_SLOTS
-from strata.backends.native import supported_simd
-from strata.engine.footprint import footprint
-from strata.engine.machine import Gpu, Machine
-from strata.errors import StrataError
-from strata.models.model import Model
-from strata.tiers.budget import Budget, start_tiers, tier_bytes
-from strata.tiers.residency import Tier
-from strata.tiers.spares import spare_bytes
-
-_log = logging.getLogger(__name__)
+from strata.backends.shapes import KvOptions
+from strata.tiers.budget import Budget
+from strata.tiers.spares import BACKGROUND_LODGINGS
 
 DEVICES = ("cuda", "cpu", "reference")
-_RAM_HEADROOM = 4 << 30  # that an automatic budget leaves, or a quarter of what is available if that is less
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """What is never automatic."""
+
+    max_context: int = 8192
+    kv: KvOptions = field(default_factory=KvOptions)
+    prompt_cache: bool = False
+    file_io: str = "direct"
+    adapt_async: bool = False
+
+    @property
+    def lodgings(self) -> int:
+        return BACKGROUND_LODGINGS if self.adapt_async else 1
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Wishes(Given):
     """None stands for `auto`."""
 
     device: str | None = None
@@ -33,117 +35,22 @@ class Wishes:
     ram: Budget | None = None
     vram_reserve: int = 700 << 20
     pcie_share: float | None = None
-    max_context: int = 8192
     chunk: int | None = None
+    pin_mode: str | None = None
+    skip: Budget = Budget(0, "slots")  # noqa: RUF009 (it is frozen). A rank, or a share of the experts used.
+    guest_slots: int = 0  # per layer, for Foresight
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Given):
     """Nothing here is left to decide."""
 
     device: str = "cpu"
     threads: int = 1
     simd: str = "portable"
-    vram: Budget = Budget(0, "%")  # noqa: RUF009 (it is frozen)
+    vram: Budget = Budget(0, "%")  # noqa: RUF009
     ram: Budget = Budget(100, "%")  # noqa: RUF009
     pcie_share: float = 0.0  # of a window's routed RAM experts, that the GPU fetches and computes
-    max_context: int = 8192
     chunk: int = 512
-
-
-def refuse_impossible(wishes: Wishes, machine: Machine) -> None:
-    """What this machine cannot do with any model."""
-    gpu = _choose_gpu(wishes.device, machine)
-    _choose_simd(wishes.simd)
-    for key, wish, card in [("memory.vram", wishes.vram, gpu), ("memory.ram", wishes.ram, None)]:
-        name, total = ("VRAM", card.total_bytes) if card else ("RAM", machine.total_ram)
-        if wish and wish.unit == "bytes" and wish.amount > total:
-            raise StrataError(
-                f"{key} is an impossible budget: it asks for {_mib(wish.amount)}, "
-                f"and this machine has {_mib(total)} of {name}."
-            )
-
-
-def resolve(wishes: Wishes, model: Model, ranking: NDArray[np.intp], machine: Machine) -> Settings:
-    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks."""
-    refuse_impossible(wishes, machine)
-    gpu = _choose_gpu(wishes.device, machine)
-    if not gpu and wishes.device is None:
-        _log.info(f"device=auto chose the CPU: {machine.gpu}.")
-    threads, simd, chunk = wishes.threads or machine.cores, _choose_simd(wishes.simd), wishes.chunk or Settings.chunk
-    layout = model.experts
-    ram = _Ledger("RAM", machine.available_ram)
-    ram.parts["spare slots"] = spare_bytes(layout, on_file=ranking.size)
-    vram = _Ledger("VRAM", gpu.free_bytes) if gpu else ram
-    vram.parts |= footprint(model, wishes.max_context, chunk)
-    if gpu:
-        vram.parts["PCIe staging"] = min(STAGING_SLOTS, layout.experts) * int(layout.slot_bytes.max())
-        vram.parts["memory.vram_reserve"] = wishes.vram_reserve
-    elif wishes.vram_reserve != Wishes.vram_reserve:
-        _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
-
-    vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")
-    in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
-    vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
-    ram_budget = wishes.ram or Budget(ram.room(min(_RAM_HEADROOM, machine.available_ram // 4)), "bytes")
-    tiers = start_tiers(layout, ranking, vram_budget, ram_budget)
-    ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
-
-    for key, wish, tier in [("memory.vram", wishes.vram, Tier.VRAM), ("memory.ram", wishes.ram, Tier.RAM)]:
-        if wish and wish.amount and not (tiers == tier).any():
-            why = "VRAM holds them all" if (tiers == Tier.VRAM).all() else "it is smaller than one expert"
-            _log.warning(f"{key} holds no expert: {why}.")
-
-    pcie_share = 0.0
-    if gpu and (tiers == Tier.RAM).any():
-        # Both workers then finish at the same time.
-        balanced = gpu.pcie_bytes_per_s / (gpu.pcie_bytes_per_s + machine.pool_rate(threads, simd))
-        pcie_share = round(balanced, 2) if wishes.pcie_share is None else wishes.pcie_share
-    elif wishes.pcie_share is not None:
-        _log.warning("memory.pcie_share has no effect: it needs the cuda device and experts in RAM.")
-
-    device = wishes.device or ("cuda" if gpu else "cpu")
-    return Settings(device, threads, simd, vram_budget, ram_budget, pcie_share, wishes.max_context, chunk)
-
-
-def _choose_gpu(device: str | None, machine: Machine) -> Gpu | None:
-    if device not in (None, "cuda"):
-        return None
-    if isinstance(machine.gpu, Gpu):
-        return machine.gpu
-    if device == "cuda":
-        raise StrataError(
-            f"device=cuda has no GPU to use: {machine.gpu}. Install strata with the extra that suits the "
-            "driver (cuda12 or cuda13), or set device=cpu."
-        )
-    return None
-
-
-def _choose_simd(simd: str | None) -> str:
-    if simd not in (None, *supported_simd()):
-        raise StrataError(f"simd={simd} does not run on this processor. It runs: {', '.join(supported_simd())}.")
-    return simd or supported_simd()[0]
-
-
-class _Ledger:
-    """What one kind of memory has to hold."""
-
-    def __init__(self, name: str, free: int) -> None:
-        self._name, self._free = name, free
-        self.parts: dict[str, int] = {}
-
-    def room(self, headroom: int = 0) -> int:
-        return max(0, self._free - headroom - sum(self.parts.values()))
-
-    def charge(self, key: str, expert_bytes: int) -> None:
-        self.parts[f"experts in {key}"] = expert_bytes
-        if (needed := sum(self.parts.values())) > self._free:
-            parts = ", ".join(f"{name} {_mib(size)}" for name, size in self.parts.items())
-            raise StrataError(
-                f"Not enough {self._name}: {_mib(needed)} are needed ({parts}) and {_mib(self._free)} are free. "
-                f"Lower {key}, kv.max_context or prefill.chunk."
-            )
-
-
-def _mib(size: float) -> str:
-    return f"{size / 2**20:,.0f} MiB"
+    pin_mode: str = "bulk"  # on cuda
+    skip_rank: int = 0

@@ -1,5 +1,6 @@
 """An expert profile: how often each expert was routed to on sample text. It sets the start placement."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
+from strata.paths import cached
 
 FORMAT = 1
+_RANKED_MAGIC, _MAX_BYTES = b"STRP", 1 << 28
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,53 @@ class Profile:
         path.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))
 
     @staticmethod
-    def load(path: Path, shape: tuple[int, int]) -> "Profile":
+    def load(path: Path, shape: tuple[int, int], remedy: str = "Delete it to calibrate again.") -> "Profile":
+        """From our JSON, or from the ranked file of the Strata engine (Niko1221/Strata)."""
         try:
-            document = json.loads(path.read_text())
-            if document["format"] != FORMAT:
-                raise ValueError(f"it has format {document['format']}, and this strata reads format {FORMAT}")
-            counts = np.array(document["counts"], np.int64)
-            if counts.shape != shape:
-                raise ValueError(f"it covers {counts.shape} experts, and the model has {shape}")
-        except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
-            raise StrataError(
-                f"Cannot use the expert profile {path}: {error}. Delete it to calibrate again."
-            ) from error
-        return Profile(counts)
+            if path.stat().st_size > _MAX_BYTES:
+                raise ValueError("it is far too large to be one")
+            data = path.read_bytes()
+            return Profile(_from_ranks(data, shape) if data.startswith(_RANKED_MAGIC) else _from_json(data, shape))
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise StrataError(f"Cannot use the expert profile {path}: {reason}. {remedy}") from error
+
+
+def stored_copy(path: Path, shape: tuple[int, int]) -> Path:
+    """A user's profile in the cache, so that a sweep keeps one profile whatever becomes of the file."""
+    profile = Profile.load(path, shape, "Correct pack.profile, or leave it out to calibrate one.")
+    digest = hashlib.sha256(repr(shape).encode() + profile.counts.tobytes()).hexdigest()[:24]
+    return cached(f"profiles/{digest}.json", profile.save)
+
+
+def _from_json(data: bytes, shape: tuple[int, int]) -> NDArray[np.int64]:
+    if not data.lstrip().startswith(b"{"):
+        raise ValueError("it is neither strata's JSON nor a ranked STRP file")
+    document = json.loads(data)
+    if document["format"] != FORMAT:
+        raise ValueError(f"it has format {document['format']}, and this strata reads format {FORMAT}")
+    counts = np.array(document["counts"], np.int64)
+    _check_shape(counts.shape, shape)
+    return counts
+
+
+def _from_ranks(data: bytes, shape: tuple[int, int]) -> NDArray[np.int64]:
+    """That file has an order and no counts, so the counts here only keep its order."""
+    header = len(_RANKED_MAGIC) + 20
+    version, layers, experts, _, ranked = np.frombuffer(data[4:header].ljust(20), "<u4").tolist()
+    if len(data) < header + 4 * ranked:
+        raise ValueError("it ends early")
+    if version != 1:
+        raise ValueError(f"it is a ranked file of version {version}, and strata reads version 1")
+    _check_shape((layers, experts), shape)
+    layer, id = np.frombuffer(data, "<u2", 2 * ranked, header).reshape(-1, 2).T
+    if (layer >= layers).any() or (id >= experts).any():
+        raise ValueError("it ranks an expert that the model lacks")
+    counts = np.zeros(shape, np.int64)
+    np.maximum.at(counts, (layer, id), np.arange(ranked, 0, -1))
+    return counts
+
+
+def _check_shape(found: tuple[int, ...], shape: tuple[int, int]) -> None:
+    if found != shape:
+        raise ValueError(f"it covers {found} experts, and the model has {shape}")

@@ -22,7 +22,17 @@ class Swap(NamedTuple):
     outgoing: int
 
 
+class Start(NamedTuple):
+    """What a policy's `begin` is told."""
+
+    tiers: NDArray[np.uint8]  # [layers, experts], after the fill
+    ranking: NDArray[np.intp]  # all experts, hottest first by the profile
+    slot_bytes: NDArray[np.int64]  # [layers]
+
+
 class Placement(Protocol):
+    """It may also have `begin(start)`, and `keep(read, tiers)`; docs/policies.md describes them."""
+
     def observe(self, routed: NDArray[np.int32]) -> None:
         """After each decode window: the [layers, tokens, used] ids that it routed to."""
 

@@ -4,31 +4,86 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from strata.policies.placement import Adaptive
+from strata.backends.shapes import has_sparse_attention
+from strata.engine.plan import Plan
+from strata.models.model import Model
+from strata.policies.lookahead import Lookahead
+from strata.policies.lru import Lru
+from strata.policies.placement import Adaptive, Static
+from strata.runner.options import Options
 from strata.tiers.residency import Tier
 
-_VARIABLES = {"STRATA_RAM_ADAPT", "STRATA_CACHE_DIR"}
+_VARIABLES = {"STRATA_CACHE_DIR", "STRATA_LOCK_DIR"}  # beside those that are config keys
 
 
-def idle_settings(config: dict[str, Any], tiers: NDArray[np.uint8]) -> Iterator[str]:
-    """A warning for each. `tiers` is the start placement."""
-    policy, asked, in_use = config["tier"], config["STRATA_RAM_ADAPT"], set(map(Tier, np.unique(tiers).tolist()))
-    if asked and policy.get("ram_moves") != asked:
-        yield f"STRATA_RAM_ADAPT={asked} has no effect: this tier policy does not use it. Use tier=adaptive."
-    elif moves := policy.get("ram_moves"):
-        setting = f"{'STRATA_RAM_ADAPT' if asked else 'tier.ram_moves'}={moves}"
-        if Tier.FILE not in in_use:
-            yield f"{setting} has no effect: there is no file tier. Lower memory.ram."
-        elif Tier.RAM not in in_use:
-            yield f"{setting} has no effect: RAM holds no expert. Raise memory.ram."
-    if policy.get("swaps", Adaptive.swaps) != Adaptive.swaps and (Tier.VRAM not in in_use or len(in_use) == 1):
-        yield "tier.swaps has no effect: it needs experts both inside and outside VRAM. Change memory.vram."
+def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: Model) -> Iterator[str]:
+    """A warning for each."""
+    in_use = {tier for tier in Tier if (plan.tiers == tier).any()}
+    for setting, why in [
+        *_placement(config, options, plan, in_use),
+        *_lookahead(options.policies.lookahead, plan, in_use),
+        *_memory(options, plan, in_use, model),
+    ]:
+        yield f"{setting} has no effect: {why}."
 
     sampling = config["sampling"]
     if sampling["temperature"] == 0 and (sampling["top_k"] or sampling["top_p"] < 1):
         yield "sampling.top_k and sampling.top_p have no effect while sampling.temperature is 0."
-    for name in sorted(name for name in os.environ.keys() - _VARIABLES if name.startswith("STRATA_")):
+    for name in sorted(name for name in os.environ.keys() - _VARIABLES - config.keys() if name.startswith("STRATA_")):
         yield f"The environment variable {name} has no effect: strata does not know it."
+
+
+def _placement(config: dict[str, Any], options: Options, plan: Plan, in_use: set[Tier]) -> Iterator[tuple[str, str]]:
+    tier, asked, policy = config["tier"], config["STRATA_RAM_ADAPT"], options.policies.placement
+    ram_rule = "tier=lru" if isinstance(policy, Lru) else None
+    if asked and tier.get("ram_moves") != asked:
+        yield f"STRATA_RAM_ADAPT={asked}", "this tier policy does not use it. Use tier=adaptive"
+    elif moves := tier.get("ram_moves"):
+        ram_rule = f"{'STRATA_RAM_ADAPT' if asked else 'tier.ram_moves'}={moves}"
+    if ram_rule and Tier.FILE not in in_use:
+        yield ram_rule, "there is no file tier. Lower memory.ram"
+    elif ram_rule and Tier.RAM not in in_use:
+        yield ram_rule, "RAM holds no expert. Raise memory.ram"
+    elif isinstance(policy, Lru):
+        slots = plan.layout.slot_bytes.repeat((plan.tiers == Tier.RAM).sum(axis=1))
+        if (share := policy.pool_share(slots)) > 1:
+            yield f"The part of tier.pool={policy.pool} beyond memory.ram", "the pool is inside that budget"
+        elif share * len(slots) < 1:
+            yield f"tier.pool={policy.pool}", "it is smaller than one expert"
+
+    vram_can_change = Tier.VRAM in in_use and len(in_use) > 1
+    if tier.get("swaps", Adaptive.swaps) != Adaptive.swaps and not vram_can_change:
+        yield "tier.swaps", "it needs experts both inside and outside VRAM. Change memory.vram"
+    only_vram_moves = isinstance(policy, Adaptive) and not policy.ram_moves
+    if plan.settings.adapt_async and (
+        type(policy) is Static or len(in_use) == 1 or (only_vram_moves and not vram_can_change)
+    ):
+        yield "tier.adapt_async", "no expert will be copied with this policy and these budgets"
+
+
+def _lookahead(policy: Lookahead, plan: Plan, in_use: set[Tier]) -> Iterator[tuple[str, str]]:
+    decision = policy.decide(plan.tiers)
+    if policy.switch == 0 and policy.stats:
+        yield "STRATA_LOOKAHEAD_STATS", "STRATA_LOOKAHEAD=0 turns prediction off"
+    if policy.switch == 0 and policy.wish(plan.tiers).reason.startswith(("lookahead=always", "lookahead=foresight")):
+        yield policy.wish(plan.tiers).reason, "STRATA_LOOKAHEAD=0 turns prediction off"
+    if decision.predicts and plan.settings.device == "reference" and decision.reason.startswith(("look", "STRATA")):
+        yield decision.reason, "device=reference reads nothing ahead"
+    elif decision.predicts and policy.device == "gpu" and plan.settings.device != "cuda":
+        yield "lookahead.device=gpu", "there is no GPU, so the CPU pool predicts within the pass"
+    if decision.guests and Tier.RAM not in in_use:
+        yield "Foresight's copying", "RAM holds no expert"
+
+
+def _memory(options: Options, plan: Plan, in_use: set[Tier], model: Model) -> Iterator[tuple[str, str]]:
+    settings = plan.settings
+    if settings.skip_rank and in_use == {Tier.VRAM}:
+        yield "STRATA_ROUTE_TAIL_SKIP", "every expert is in VRAM"
+    if settings.file_io == "mmap" and Tier.FILE not in in_use:
+        yield "memory.file_io=mmap", "there is no file tier"
+    if options.wishes.pin_mode and (settings.device != "cuda" or Tier.RAM not in in_use):
+        yield "STRATA_PIN_GUARD", "only experts in RAM on the cuda device are pinned"
+    if settings.kv.resident and not has_sparse_attention(model.network):
+        yield "kv.resident", "this model has no sparse-attention layer"
+    elif settings.kv.resident and settings.kv.resident >= settings.max_context:
+        yield "kv.resident", "it holds all of kv.max_context"

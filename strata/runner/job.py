@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.errors import HydraException
 from hydra.utils import instantiate
 
+from strata.backends.shapes import KvOptions
+from strata.engine.loading import Policies
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
 from strata.errors import StrataError
-from strata.policies.placement import Placement
+from strata.runner.schema import NO_LOOKAHEAD
 from strata.tiers.budget import Budget
 
 
@@ -36,26 +38,34 @@ class Job:
     replay: bool = False  # workload.replay: the sweep is to fill in `forced`
     forced: list[list[int]] | None = None  # the output ids of each measured request, in the order they run
     llamacpp_bin: str | None = None  # the folder of the programs that run this arm in strata's place
+    lookahead: dict[str, Any] = field(default_factory=NO_LOOKAHEAD.copy)
+    premise: str | None = None
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Job":
         budgets = {key: Budget(**fields["settings"][key]) for key in ("vram", "ram")}
+        kv = KvOptions(**fields["settings"].get("kv", {}))
         typed: dict[str, Any] = {
-            "settings": Settings(**fields["settings"] | budgets),
+            "settings": Settings(**fields["settings"] | budgets | {"kv": kv}),
             "sampler": Sampler(**fields["sampler"]),
         }
         return Job(**fields | typed)
 
 
-def make_placement(tier: dict[str, Any]) -> Placement:
+def make_policies(tier: dict[str, Any], lookahead: dict[str, Any]) -> Policies:
+    arguments = {key: value for key, value in tier.items() if key != "adapt_async"}  # that one is the engine's
+    return Policies(make_policy("tier", arguments, "plan", "observe"), make_policy("lookahead", lookahead, "decide"))
+
+
+def make_policy(group: str, config: dict[str, Any], *methods: str) -> Any:
     try:
-        placement: Placement = instantiate(tier, _convert_="all")
+        policy = instantiate(config, _convert_="all")
     except HydraException as error:
         reason = str(error.__cause__ or error).splitlines()[0]
-        raise StrataError(f"Cannot make the tier policy {tier.get('_target_')}: {reason}") from error
-    if not (hasattr(placement, "plan") and hasattr(placement, "observe")):
-        raise StrataError("tier._target_ must name a class with the methods `plan` and `observe`.")
-    return placement
+        raise StrataError(f"Cannot make the {group} policy {config.get('_target_')}: {reason}") from error
+    if not all(hasattr(policy, method) for method in methods):
+        raise StrataError(f"{group}._target_ must name a class with {' and '.join(f'`{name}`' for name in methods)}.")
+    return policy
 
 
 @contextmanager

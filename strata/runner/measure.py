@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,22 +22,24 @@ class Reading:
     first_token_s: float
     token_s: list[float]
     counters: dict[str, float]  # over decode
+    file_reads: list[float] = field(default_factory=list)  # so far, at each token
 
 
 def measure(engine: Engine, tokens: Iterator[int], prompt_tokens: int, on_token: Callable[[int], None]) -> Reading:
     """The clock runs only inside the engine, so a slow terminal costs an arm nothing."""
     output_ids: list[int] = []
-    seconds = []
+    seconds, reads = [], []
     start = time.perf_counter()
     for token in tokens:
         seconds.append(time.perf_counter() - start)
         if not output_ids:
             before = engine.counters()
         output_ids.append(token)
+        reads.append(engine.tiering.counters()["file_reads"])
         on_token(token)
         start = time.perf_counter()
     counters = {name: total - before[name] for name, total in engine.counters().items()}
-    return Reading(prompt_tokens, output_ids, seconds[0], seconds[1:], counters)
+    return Reading(prompt_tokens, output_ids, seconds[0], seconds[1:], counters, reads)
 
 
 def metrics_of(readings: list[Reading]) -> dict[str, float]:
@@ -58,28 +61,37 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
     }
     if not token_s:
         return metrics
-    entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"]
-    totals["demand_reads"] = totals["file_reads"] - totals["prefetch_reads"] - totals["promotion_reads"]
-    per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "skipped"]
-    per_token += [name for name in totals if name.endswith("_ms")]
+    entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
+    per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "wasted_reads", "skipped"]
+    per_token += [name for name in totals if name.endswith("_ms") or name.startswith("foresight_")]
+    guests = totals.get("foresight_hits", 0)
+    if totals["misses"]:
+        metrics["lookahead_recall"] = totals["foreseen"] / totals["misses"]
     return {
         "decode_tok_s": len(token_s) / sum(token_s),  # first, which makes it the one that MLflow plots
         **metrics,
         "token_ms_p50": 1e3 * float(np.percentile(token_s, 50)),
         "token_ms_p99": 1e3 * float(np.percentile(token_s, 99)),
         "tokens_per_window": len(token_s) / totals["windows"],
-        "vram_hit_rate": totals["vram_entries"] / entries,
-        "ram_hit_rate": totals["ram_entries"] / entries,
+        "vram_hit_rate": (totals["vram_entries"] + guests) / entries,
+        "ram_hit_rate": (totals["ram_entries"] - guests) / entries,
         **{f"{name}_per_token": totals[name] / len(token_s) for name in per_token},
     }
 
 
-def speed_over_time(readings: list[Reading]) -> list[tuple[int, float]]:
-    """(decode tokens so far, tokens per second over the last few). No point spans two requests."""
+def timeline(readings: list[Reading], names: list[str]) -> list[dict[str, Any]]:
+    """A point for every few decode tokens. None spans two requests."""
     points, done = [], 0
-    for reading in readings:
+    for reading, name in zip(readings, names, strict=True):
         for first in range(0, len(reading.token_s), _TOKENS_PER_POINT):
             stretch = reading.token_s[first : first + _TOKENS_PER_POINT]
             done += len(stretch)
-            points.append((done, len(stretch) / sum(stretch)))
+            point = {"token": done, "request": name, "tok_s": len(stretch) / sum(stretch)}
+            if reads := reading.file_reads:
+                point["file_reads_per_token"] = (reads[first + len(stretch)] - reads[first]) / len(stretch)
+            points.append(point)
     return points
+
+
+def speed_over_time(readings: list[Reading]) -> list[tuple[int, float]]:
+    return [(point["token"], point["tok_s"]) for point in timeline(readings, [""] * len(readings))]

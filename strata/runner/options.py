@@ -1,16 +1,24 @@
 """Checks an arm's values once, at the edge, and turns them into the engine's plain objects."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from strata.backends.native import SIMD_FEATURES
+from strata.backends.shapes import KvOptions
+from strata.engine.loading import Policies
 from strata.engine.sampling import Sampler
 from strata.engine.settings import DEVICES, Wishes
 from strata.errors import StrataError
-from strata.runner.job import make_placement
+from strata.paths import user_path
+from strata.policies.pinning import PIN_GUARDS
+from strata.runner.job import make_policies
+from strata.runner.premise import PREMISES
 from strata.runner.source import Source, read_source
 from strata.runner.workload import Request, read_requests
 from strata.tiers.budget import Budget, parse_bytes
+from strata.tiers.file import FILE_IO
 
 _MAX_THREADS, _MAX_CHUNK, _MAX_CONTEXT = 1024, 1 << 15, 1 << 24
 
@@ -21,10 +29,13 @@ class Options:
     wishes: Wishes
     sampler: Sampler
     requests: list[Request]
+    policies: Policies
+    profile: Path | None
+    llamacpp_bin: Path | None
 
 
 def read_options(config: dict[str, Any]) -> Options:
-    memory, workload = config["memory"], config["workload"]
+    memory, workload, kv = config["memory"], config["workload"], config["kv"]
     _count("STRATA_RAM_ADAPT", config["STRATA_RAM_ADAPT"], least=0)
     _count("workload.max_tokens", workload["max_tokens"])
     _count("workload.warmup_tokens", workload["warmup_tokens"], least=0)
@@ -32,7 +43,11 @@ def read_options(config: dict[str, Any]) -> Options:
         raise StrataError("workload.seeds is empty. Each request runs once per seed, so give at least one.")
     for seed in workload["seeds"]:
         _count("workload.seeds", seed, least=0, most=2**64 - 1)
-    make_placement(config["tier"])
+    for key in ("STRATA_LOOKAHEAD", "STRATA_LOOKAHEAD_STATS"):
+        _count(key, config[key] or 0, least=0, most=1)
+    _one_of("workload.replay", workload["replay"], (False, True, "auto"))
+    _one_of("premise", config["premise"], (None, *PREMISES))
+    policies = make_policies(config["tier"], config["lookahead"])
 
     wishes = Wishes(
         device=_choice("device", config["device"], DEVICES),
@@ -42,18 +57,62 @@ def read_options(config: dict[str, Any]) -> Options:
         ram=None if memory["ram"] == "auto" else Budget.parse(memory["ram"], "memory.ram"),
         vram_reserve=parse_bytes(memory["vram_reserve"], "memory.vram_reserve"),
         pcie_share=None if memory["pcie_share"] == "auto" else _share("memory.pcie_share", memory["pcie_share"]),
-        max_context=_count("kv.max_context", config["kv"]["max_context"], most=_MAX_CONTEXT),
+        max_context=_count("kv.max_context", kv["max_context"], most=_MAX_CONTEXT),
         chunk=None
         if (chunk := config["prefill"]["chunk"]) == "auto"
         else _count("prefill.chunk", chunk, most=_MAX_CHUNK),
+        kv=KvOptions(
+            _one_of("kv.dtype", kv["dtype"], ("f16", "int8")),
+            None if kv["resident"] is None else _count("kv.resident", kv["resident"], most=_MAX_CONTEXT),
+        ),
+        prompt_cache=workload["prompt_cache"],
+        file_io=_one_of("memory.file_io", memory["file_io"], FILE_IO),
+        adapt_async=_one_of("tier.adapt_async", config["tier"].get("adapt_async", False), (False, True)),
+        pin_mode=_pin_mode(str(config["STRATA_PIN_GUARD"])),
+        skip=_skip(str(config["STRATA_ROUTE_TAIL_SKIP"])),
+        guest_slots=getattr(policies.lookahead, "slots", 0) if config["STRATA_LOOKAHEAD"] != 0 else 0,
     )
-    return Options(read_source(config["pack"]), wishes, Sampler(**config["sampling"]), read_requests(workload))
+    return Options(
+        read_source(config["pack"]),
+        wishes,
+        Sampler(**config["sampling"]),
+        read_requests(workload),
+        policies,
+        user_path(config["pack"]["profile"]) if config["pack"]["profile"] else None,
+        _llamacpp_bin(config["engine"]),
+    )
+
+
+def _llamacpp_bin(engine: dict[str, Any]) -> Path | None:
+    if _one_of("engine.name", engine["name"], ("strata", "llamacpp")) == "strata":
+        return None
+    if not engine["bin"]:
+        raise StrataError("engine=llamacpp needs engine.bin, the folder of llama.cpp's programs.")
+    return user_path(engine["bin"])
+
+
+def _pin_mode(guard: str) -> str | None:
+    by_number = {str(number): mode for number, mode in enumerate(PIN_GUARDS)}
+    if by_number.get(guard, guard) not in PIN_GUARDS:
+        raise StrataError(f"STRATA_PIN_GUARD={guard} is unknown. Choose from: 0 or bulk, 1 or auto, 2 or paced.")
+    return None if by_number.get(guard, guard) == "auto" else by_number.get(guard, guard)
+
+
+def _skip(text: str) -> Budget:
+    if not re.fullmatch(r"\d{1,4}|\d{1,2}(\.\d+)?%", text):
+        raise StrataError(f"STRATA_ROUTE_TAIL_SKIP is {text}; give 0 (off), a rank (7), or a share of the ranks (70%).")
+    return Budget(float(text.rstrip("%")), "%" if text.endswith("%") else "slots")
+
+
+def _one_of(key: str, value: Any, options: tuple[Any, ...]) -> Any:
+    if value not in options:
+        names = ", ".join("null" if option is None else str(option).lower() for option in options)
+        raise StrataError(f"{key}={value} is unknown. Choose from: {names}.")
+    return value
 
 
 def _choice(key: str, value: str, options: tuple[str, ...]) -> str | None:
-    if value not in ("auto", *options):
-        raise StrataError(f"{key}={value} is unknown. Choose from: auto, {', '.join(options)}.")
-    return None if value == "auto" else value
+    return None if _one_of(key, value, ("auto", *options)) == "auto" else value
 
 
 def _count(key: str, value: int | str, least: int = 1, most: int = 2**31 - 1) -> int:

@@ -4,28 +4,26 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cache
 
-import numpy as np
-from numpy.typing import NDArray
-
 from strata.engine.calibration import profile_path
 from strata.engine.engine import check_tokens
 from strata.engine.machine import Machine
-from strata.engine.settings import Wishes, refuse_impossible, resolve
+from strata.engine.plan import Plan, refuse_impossible, resolve
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.models.model import Model
-from strata.pack.experts import ExpertLayout
 from strata.pack.pack import Pack
-from strata.pack.profile import Profile
+from strata.pack.profile import Profile, stored_copy
 from strata.pack.synthetic.script import is_synthetic
 from strata.runner.compose import Arm
 from strata.runner.host_facts import host_facts
 from strata.runner.idle import idle_settings
 from strata.runner.job import Job, collecting_warnings
 from strata.runner.options import Options, read_options
+from strata.runner.premise import check_premise
+from strata.runner.schema import with_later_keys
 from strata.runner.source import Source
 from strata.runner.workload import encode_requests
-from strata.tiers.budget import start_tiers
+from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)
 _IDENTITY = ("name", "cpu", "cores", "gpu", "strata", "git_commit", "git_dirty")  # among the host's facts
@@ -36,14 +34,15 @@ class _Draft:
     """A job before its automatic budgets have been matched to the other arms'."""
 
     arm: Arm
-    wishes: Wishes
+    options: Options
     job: Job
-    layout: ExpertLayout
-    ranking: NDArray[np.intp]
+    plan: Plan
+    model: Model
 
 
 def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
     """A bad value in any arm stops all. An arm that cannot run on this model or machine gets its error instead."""
+    arms = [replace(arm, config=with_later_keys(arm.config)) for arm in arms]
     options = [read_options(arm.config) for arm in arms]
 
     @cache
@@ -76,9 +75,13 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
     with collecting_warnings() as warnings:
         for name, ids in prompts.items():
             _check_prompt(name, ids, new_tokens, options.wishes.max_context, pack, model)
-        profile = profile_path(pack, model, options.wishes.threads or machine.cores)
+        if options.profile:
+            profile = stored_copy(options.profile, model.experts.shape)
+        else:
+            profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
-        settings = resolve(options.wishes, model, ranking, machine)
+        plan = resolve(options.wishes, model, ranking, machine)
+    settings = plan.settings
     job = Job(
         model_path=str(pack.path),
         model_stamp=pack.stamp,
@@ -94,20 +97,37 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         host=host_facts(machine, settings),
         warnings=warnings,
         synthetic=is_synthetic(pack),
+        replay=settings.device == "cuda" if workload["replay"] == "auto" else bool(workload["replay"]),
+        llamacpp_bin=str(options.llamacpp_bin) if options.llamacpp_bin else None,
+        lookahead=arm.config["lookahead"],
+        premise=arm.config["premise"],
     )
-    return _Draft(arm, options.wishes, job, model.experts, ranking)
+    return _Draft(arm, options, job, plan, model)
 
 
 def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
-    """Arms of one model and device get the smallest of their automatic budgets, or a swept chunk would sweep it too."""
+    """Arms of one model and device get the most cautious of their automatic values, or those would be swept too."""
     job, settings = draft.job, draft.job.settings
     peers = [d for d in drafts if (d.job.model_path, d.job.settings.device) == (job.model_path, settings.device)]
     for tier in ("vram", "ram"):
-        if getattr(draft.wishes, tier) is None:
-            automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.wishes, tier) is None]
+        if getattr(draft.options.wishes, tier) is None:
+            automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.options.wishes, tier) is None]
             settings = replace(settings, **{tier: min(automatic, key=lambda budget: budget.amount)})
-    idle = idle_settings(draft.arm.config, start_tiers(draft.layout, draft.ranking, settings.vram, settings.ram))
-    return replace(job, settings=settings, warnings=[*dict.fromkeys(job.warnings), *idle])
+    if draft.options.wishes.pin_mode is None:
+        modes = {d.job.settings.pin_mode for d in peers if d.options.wishes.pin_mode is None}
+        settings = replace(settings, pin_mode="paced" if "paced" in modes else settings.pin_mode)
+
+    plan = replace(draft.plan, settings=settings)
+    _log.info(str(plan))
+    check_premise(job.premise, plan.tiers)
+    skips = bool(settings.skip_rank) and bool((plan.tiers != Tier.VRAM).any())
+    idle = idle_settings(draft.arm.config, draft.options, plan, draft.model)
+    return replace(
+        job,
+        settings=settings,
+        lossy=skips or settings.kv.dtype == "int8",
+        warnings=[*dict.fromkeys(job.warnings), *idle],
+    )
 
 
 def _check_prompt(name: str, ids: list[int], new_tokens: int, max_context: int, pack: Pack, model: Model) -> None:

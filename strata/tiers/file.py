@@ -1,54 +1,80 @@
-"""The file tier. It reads with O_DIRECT, so that the page cache cannot pose as a policy's gain."""
+"""The file tier. By default it reads with O_DIRECT, so that the page cache cannot pose as a policy's gain."""
 
 import errno
 import logging
+import mmap
 import os
-from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from strata.backends.memory import address_of
+from strata.backends.memory import address_of, bytes_at
 from strata.backends.native import load_library
 from strata.errors import StrataError
-from strata.pack.experts import ExpertLayout
+from strata.pack.experts import SECTOR, ExpertLayout
 from strata.pack.split import part_paths
 from strata.tiers.spares import Spares
 
 _log = logging.getLogger(__name__)
+FILE_IO = ("direct", "mmap")
+_COUNTS = ("demand_reads", "prefetch_reads", "wasted_reads")  # as ReadCounts in kernels/cpu/file_tier.h
 
 
 class FileTier:
-    def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, asynchronous: bool = True) -> None:
-        self._library = load_library(simd)
+    def __init__(
+        self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False, asynchronous: bool = True
+    ) -> None:
+        """With `mapped`, a pass computes on the page cache, and nothing lands in the spare slots."""
+        self._library, self._layout, self._spares, self.mapped = load_library(simd), layout, spares, mapped
         # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
         others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
         self._paths = [*layout.paths, *others]
-        self._descriptors = np.array([_open_direct(path) for path in self._paths], np.int32)
-        self._stamps = self._stamp()
-        self.handle: int = self._library.file_open(
-            address_of(layout.extents),
-            address_of(self._descriptors),
-            address_of(spares.rings_by_layer),
-            layout.experts,
-            asynchronous,
-        )
-        if not self.handle:
-            raise MemoryError
+        self._counts = np.zeros(len(_COUNTS), np.int64)
+        with ExitStack() as files:
+            self._descriptors = np.array([_open(path, os.O_DIRECT, files) for path in self._paths], np.int32)
+            self._cached = [_open(path, 0, files) for path in layout.paths if mapped]
+            self._maps = [np.frombuffer(mmap.mmap(each, 0, prot=mmap.PROT_READ), np.uint8) for each in self._cached]
+            self._stamps = self._stamp()
+            self._map_addresses = np.array(list(map(address_of, self._maps)), np.uint64)
+            setup = np.array(  # as FileSetup in kernels/cpu/file_tier.h
+                [
+                    *map(address_of, (layout.extents, layout.slot_bytes, self._descriptors)),
+                    address_of(self._map_addresses) if mapped else 0,
+                    *map(address_of, (spares.table, self._counts)),
+                    *(len(spares.table), layout.experts, asynchronous),
+                ],
+                np.uint64,
+            )
+            self.handle: int = self._library.file_open(address_of(setup))
+            if not self.handle:
+                raise MemoryError
+            self._files = files.pop_all()
+
+    def counters(self) -> dict[str, int]:
+        """Whole experts that passes have read."""
+        return dict(zip(_COUNTS, self._counts.tolist(), strict=True))
 
     @property
     def reads(self) -> int:
-        """Whole experts read so far, by Python and by native code."""
-        return int(self._library.file_reads_started(self.handle))
+        return int(self._counts[:2].sum())
 
-    def read(self, experts: Sequence[int], slots: Sequence[int]) -> None:
-        indices, addresses = np.array(experts, np.int64), np.array(slots, np.uint64)
-        self.check(self._library.file_read(self.handle, address_of(indices), address_of(addresses), len(indices)))
+    def read(self, expert: int, slot: int, past_cache: bool = False) -> None:
+        """Blocks, holds no GIL meanwhile, and is safe on any thread."""
+        descriptors = self._cached if self.mapped and not past_cache else self._descriptors
+        for file, offset, count, place in self._layout.extents.reshape(-1, 3)[expert].tolist():
+            lead = offset % SECTOR
+            target = bytes_at(slot + place - lead, -(-(lead + count) // SECTOR) * SECTOR)
+            try:
+                landed = os.preadv(int(descriptors[file]), [target.data], offset - lead)
+            except OSError as error:
+                self.check(error.errno or errno.EIO)
+            self.check(errno.ENODATA if landed < lead + count else 0)
 
-    def stage(self, expert: int) -> int:
-        slot: int = self._library.file_take_spare(self.handle, expert)
-        self.read([expert], [slot])
-        return slot
+    def stage(self, expert: int) -> list[int]:
+        parts = np.zeros(3, np.uint64)
+        self.check(self._library.file_stage(self.handle, expert, address_of(parts)))
+        return [int(address) for address in parts]
 
     def check(self, status: int) -> None:
         if status:
@@ -61,8 +87,8 @@ class FileTier:
 
     def close(self) -> None:
         self._library.file_close(self.handle)
-        for descriptor in self._descriptors:
-            os.close(descriptor)
+        self._maps.clear()
+        self._files.close()
 
     def _changed(self) -> Path | None:
         files = zip(self._paths, self._stamps, self._stamp(), strict=True)
@@ -72,11 +98,13 @@ class FileTier:
         return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._descriptors.tolist())]
 
 
-def _open_direct(path: Path) -> int:
+def _open(path: Path, flags: int, files: ExitStack) -> int:
     try:
-        return os.open(path, os.O_RDONLY | os.O_DIRECT)
+        descriptor = os.open(path, os.O_RDONLY | flags)
     except OSError as error:
-        if error.errno != errno.EINVAL:
+        if error.errno != errno.EINVAL or not flags:
             raise StrataError(f"Cannot read {path}: {error.strerror}.") from error
-    _log.warning(f"The file system of {path} has no direct I/O, so reads of the file tier go through the page cache.")
-    return os.open(path, os.O_RDONLY)
+        _log.warning(f"The file system of {path} has no direct I/O, so reads of experts go through the page cache.")
+        return _open(path, 0, files)
+    files.callback(os.close, descriptor)
+    return descriptor

@@ -3,12 +3,16 @@
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class Tier(IntEnum):
     VRAM = 0
     RAM = 1
     FILE = 2
+
+
+MOVING = 3  # in place of a tier, where a policy is shown the table while moves are in flight
 
 
 class Residency:
@@ -24,7 +28,7 @@ class Residency:
         """Its tier and its slot's address."""
         return Tier(int(self.tiers.flat[expert])), int(self.vram.flat[expert] | self.ram.flat[expert])
 
-    def settle(self, expert: int, tier: Tier, slot: int = 0) -> None:
+    def settle(self, expert: int | NDArray[np.int64], tier: Tier, slot: int | NDArray[np.int64] = 0) -> None:
         """Call it only between passes, and only once the bytes are in the slot."""
         self.tiers.flat[expert] = tier
         self.vram.flat[expert] = slot if tier is Tier.VRAM else 0

@@ -3,51 +3,57 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from strata.backends.memory import address_of
 from strata.pack.experts import ExpertLayout
 
-MAX_SPARES, _MIN_SPARES = 32, 12
+READ_SPARES, _LEAST = 32, 12
+BACKGROUND_LODGINGS = 96  # a whole round of the adaptive rule
 
-# As Spares in kernels/cpu/file_tier.h.
-_RING = np.dtype([("count", "i8"), ("next", "i8"), ("slots", "u8", (MAX_SPARES,)), ("holds", "i8", (MAX_SPARES,))])
+# As Spare in kernels/cpu/file_tier.h.
+_SPARE = np.dtype([(name, np.int64) for name in ("slot", "bytes", "holds", "turn", "state", "parts_left")])
 
 
-def spare_counts(layout: ExpertLayout, on_file: int) -> dict[int, int]:
-    """The slots for reads, by slot size: the sizes share 32 between them, with a floor for each."""
+def _sizes(layout: ExpertLayout, total: int) -> list[int]:
+    """The size of each slot. The sizes share `total` by their number of layers, with a floor for each."""
     sizes, layers = np.unique(layout.slot_bytes, return_counts=True)
-    return {
-        int(size): max(1, min(on_file, max(_MIN_SPARES, MAX_SPARES * int(count) // layout.layers)))
-        for size, count in zip(sizes, layers, strict=True)
-    }
+    counts = np.clip(total * layers // layout.layers, min(total, _LEAST), layers * layout.experts)
+    each: list[int] = np.repeat(sizes, np.minimum(counts, layers * layout.experts)).tolist()
+    return each
 
 
-def spare_bytes(layout: ExpertLayout, on_file: int) -> int:
-    return sum(size * (count + 1) for size, count in spare_counts(layout, on_file).items())
+def spare_bytes(layout: ExpertLayout, lodgings: int) -> int:
+    return sum(_sizes(layout, READ_SPARES)) + sum(_sizes(layout, lodgings))
 
 
 class Spares:
-    """For each slot size, a ring that reads take in turn, and one slot for exchanges with VRAM."""
+    """Slots that a pass reads its misses into, and lodgings, which hold an expert in the middle of a move."""
 
-    def __init__(self, layout: ExpertLayout, on_file: int, carve: Callable[[int], int]) -> None:
-        self._layout = layout
-        self._rings, self.exchange_slots = {}, {}
-        for size, count in spare_counts(layout, on_file).items():
-            ring = self._rings[size] = np.zeros((), _RING)
-            ring["count"], ring["holds"] = count, -1
-            ring["slots"][:count] = [carve(size) for _ in range(count)]
-            self.exchange_slots[size] = carve(size)
-        self.rings_by_layer = np.array(
-            [address_of(self._rings[size]) for size in layout.slot_bytes.tolist()], np.uint64
-        )
+    def __init__(self, layout: ExpertLayout, lodgings: int, carve: Callable[[int], int]) -> None:
+        sizes = _sizes(layout, READ_SPARES)
+        self.table = np.zeros(len(sizes), _SPARE)
+        self.table["slot"], self.table["bytes"], self.table["holds"] = list(map(carve, sizes)), sizes, -1
+        self._slots, self._holds, self._turns = (self.table[name] for name in ("slot", "holds", "turn"))
+        self.lodgings: dict[int, list[int]] = {size: [] for size in sizes}  # the free ones, by size
+        for size in _sizes(layout, lodgings):
+            self.lodgings[size].append(carve(size))
 
-    def holding(self, expert: int) -> int:
-        """The spare slot that still has this expert's bytes from a read, or 0."""
-        ring = self._rings[self._layout.slot_size(expert)]
-        return int(next(iter(ring["slots"][ring["holds"] == expert]), 0))
+    @property
+    def turn(self) -> int:
+        """Of the latest read that is still held."""
+        return int(self._turns.max())
 
-    def trade(self, expert: int, slot: int, vacated: int) -> None:
-        """Takes `slot`, which holds `expert`, out of its ring, and puts `vacated` in its place."""
-        ring = self._rings[self._layout.slot_size(expert)]
-        position = ring["slots"] == slot
-        ring["slots"][position], ring["holds"][position] = vacated, -1
+    def read_since(self, turn: int) -> NDArray[np.int64]:
+        """The experts read after that turn and still held, oldest first."""
+        recent = np.flatnonzero(self._turns > turn)
+        return self._holds[recent[np.argsort(self._turns[recent])]]
+
+    def holds(self, expert: int) -> bool:
+        return bool((self._holds == expert).any())
+
+    def trade(self, expert: int, vacated: int) -> int:
+        """Gives up the slot that holds `expert`, and takes `vacated` in its place."""
+        index = int((self._holds == expert).argmax())
+        slot = int(self._slots[index])
+        self._slots[index], self._holds[index], self._turns[index] = vacated, -1, 0
+        return slot

@@ -11,7 +11,7 @@ from strata.backends.steps import Experts
 
 HANDOFF = Module("handoff.cu")
 STAGING_SLOTS = 32  # the most experts of one layer that cross PCIe in one pass
-TASK_BYTES = 40  # of a Task in kernels/cuda/split.cuh
+TASK_BYTES, TASK_COUNTS, PAGEABLE = 40, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE = 0, 1
 _GATHER_BLOCKS, _COLLECT_BLOCKS = 128, 16
 
@@ -40,7 +40,10 @@ class Split(NamedTuple):
 
 
 def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Launch]]:
-    """The GPU's own work, and the wait for the host's. Without a doorbell, every expert must be in VRAM."""
+    """The GPU's own work; and what follows the shared expert: copies ahead, and the wait for the host.
+
+    Without a doorbell, every expert must be in VRAM.
+    """
     gate, up, down = step.parts
     tiling = Tiling.of(step.tokens, *step.parts)
     module = tiling.module(
@@ -61,5 +64,6 @@ def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Lau
     if split.staging_slots:
         chain.append(Launch(HANDOFF, "gather", (_GATHER_BLOCKS,), THREADS, (step, split)))
         chain += compute(_OVER_PCIE, min(most, split.staging_slots))
-    collect = Launch(HANDOFF, "collect", (min(entries, _COLLECT_BLOCKS),), THREADS, (step, split))
-    return chain, [collect] if split.bell else []
+    later = [("invite", 1), ("copy_guests", _GATHER_BLOCKS)] if step.foresight and step.ahead.ids else []
+    later += [("collect", min(entries, _COLLECT_BLOCKS))] if split.bell else []
+    return chain, [Launch(HANDOFF, kernel, (blocks,), THREADS, (step, split)) for kernel, blocks in later]

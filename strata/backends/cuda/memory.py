@@ -1,15 +1,14 @@
 """Real VRAM and pinned RAM, in exact sizes: CuPy's pools round up, the pinned one to a power of two."""
 
-import logging
-
 import cupy
+import numpy as np
 from cupy.cuda import runtime
+from numpy.typing import NDArray
 
 from strata.backends.memory import Memory
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
 
-_log = logging.getLogger(__name__)
 _REGISTER_MAPPED = 2
 
 
@@ -17,26 +16,27 @@ class CudaMemory(Memory):
     def __init__(self) -> None:
         super().__init__()
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.pinned_shift: int | None = None  # from a host address of the RAM arena to the GPU's; None if pageable
+        self._pins: list[tuple[int, int, int]] = []  # (host address, bytes, the GPU's address)
         self._vram: list[int] = []
         self._mapped: list[int] = []
         self._registered: list[int] = []
 
-    def allocate_ram(self, count: int) -> int:
-        assert not self._registered, "RAM is one arena"
-        address = super().allocate_ram(count)
+    def pin(self, address: int, count: int) -> bool:
         try:
             runtime.hostRegister(address, count, _REGISTER_MAPPED)
-        except runtime.CUDARuntimeError as error:
-            _log.warning(
-                f"Pinning {count >> 20:,} MiB of host memory failed ({error}), and none is pinned. "
-                "The RAM tier is pageable, so the CPU computes all of its experts."
-            )
-            return address
+        except runtime.CUDARuntimeError:
+            return False
         self._registered.append(address)
+        self._pins = sorted([*self._pins, (address, count, runtime.pointerGetAttributes(address).devicePointer)])
         self.pinned_bytes += count
-        self.pinned_shift = runtime.pointerGetAttributes(address).devicePointer - address
-        return address
+        return True
+
+    def device_addresses(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where the GPU reaches each of these host addresses, or 0 if it is not pinned."""
+        starts, counts, mapped = np.array([(0, 0, 0), *self._pins]).T
+        pin = np.searchsorted(starts, slots, side="right") - 1
+        offsets = slots - starts[pin]
+        return np.where(offsets < counts[pin], mapped[pin] + offsets, 0)
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
         try:
@@ -49,16 +49,23 @@ class CudaMemory(Memory):
         return self._vram[-1]
 
     def allocate_mapped(self, count: int) -> int:
-        """A little host memory that the GPU reaches at the same address."""
-        self._mapped.append(runtime.hostAlloc(count, runtime.hostAllocMapped))
+        try:
+            self._mapped.append(runtime.hostAlloc(max(count, 1), runtime.hostAllocMapped))
+        except runtime.CUDARuntimeError as error:
+            raise StrataError(
+                f"Cannot pin {count >> 20:,} MiB of host memory for buffers ({error}). "
+                "Lower memory.ram, kv.max_context or prefill.chunk."
+            ) from error
+        self.pinned_bytes += count
         return self._mapped[-1]
 
     def copy_later(self, target: int, source: int, count: int) -> None:
         runtime.memcpyAsync(target, source, count, runtime.memcpyDefault, self.stream.ptr)
 
     def copy(self, target: int, source: int, count: int) -> None:
-        self.copy_later(target, source, count)
-        self.stream.synchronize()
+        own = cupy.cuda.Stream.ptds  # each thread's own, so that a move overlaps a pass
+        runtime.memcpyAsync(target, source, count, runtime.memcpyDefault, own.ptr)
+        own.synchronize()
 
     def place(self, tensor: Tensor) -> int:
         address = self.allocate_vram(tensor.nbytes)

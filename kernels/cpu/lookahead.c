@@ -1,0 +1,93 @@
+#include "lookahead.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "wait.h"
+
+struct Predictor {
+    Host *own;  // a pool of this thread alone, on the same tables
+    pthread_t thread;
+    sem_t wanted;
+    atomic_bool busy, closing;
+    Experts step;
+    float logits[MAX_WINDOW * MAX_EXPERTS], weights[MAX_WINDOW * MAX_USED];
+    float x[];  // a copy, since the pass moves on
+};
+
+// Best rank first. Ranks that tail skip drops would not be read either.
+static void prefetch(const Host *host, const Experts *s) {
+    for (int rank = 0; rank < (s->skip_rank ? s->skip_rank : s->used); rank++)
+        for (int t = 0; t < s->tokens; t++) {
+            int64_t expert = (s->layer + 1) * s->experts + s->ahead.ids[t * s->used + rank];
+            if (!host_slot(host, expert)) file_prefetch(host->file, expert);
+        }
+}
+
+static void copy_guests(const Host *host, const Experts *s) {
+    const uint8_t *sources[MAX_WINDOW * MAX_USED];
+    for (int entry = 0; entry < s->tokens * s->used; entry++)
+        sources[entry] = host->ram[(s->layer + 1) * s->experts + s->ahead.ids[entry]];
+    invite_guests(s->foresight, s->layer + 1, s->ahead.ids, sources, s->tokens, s->used);
+    const Guest *guests = guests_of(s->foresight, s->layer + 1);
+    for (int i = 0; i < s->foresight->slots; i++)
+        if (guests[i].source) memcpy(guests[i].slot, guests[i].source, guests[i].bytes);
+}
+
+static void *predict(void *argument) {
+    Predictor *p = argument;
+    for (const Experts *s = &p->step;; p->busy = false) {
+        while (sem_wait(&p->wanted)) continue;
+        if (p->closing) return NULL;
+        Matmul scores = {.weights = {s->ahead.router}, .y = {p->logits}, .x = p->x, .tokens = s->tokens};
+        Route best = {p->logits, s->ahead.ids, p->weights, s->tokens, s->experts, s->used};
+        if (!step_matmul(p->own, &scores) && !step_route(p->own, &best)) prefetch(p->own, s);
+    }
+}
+
+static Predictor *predictor_open(const Host *host, int64_t width) {
+    Predictor *p = calloc(1, sizeof *p + MAX_WINDOW * width * sizeof(float));
+    if (!p) return NULL;
+    sem_init(&p->wanted, 0, 0);
+    p->own = host_open(1, host->file, host->vram, host->ram, NULL);
+    if (p->own && !pthread_create(&p->thread, NULL, predict, p)) return p;
+    if (p->own) host_close(p->own);
+    free(p);
+    return NULL;
+}
+
+int look_ahead(Host *host, const Experts *step) {
+    if (!step->ahead.ids) return 0;
+    host->looked_ahead = true;
+    if (!step->ahead.router.data) {
+        prefetch(host, step);
+        if (step->foresight) copy_guests(host, step);
+        return 0;
+    }
+    int64_t width = step->ahead.router.cols;
+    Predictor *p = host->predictor ? host->predictor : (host->predictor = predictor_open(host, width));
+    if (!p) return ENOMEM;
+    if (p->busy) return 0;  // this layer gets no prediction
+    memcpy(p->x, step->x, step->tokens * width * sizeof(float));
+    p->step = *step;
+    p->busy = true;
+    sem_post(&p->wanted);
+    return 0;
+}
+
+void predictor_await(Predictor *predictor) {
+    for (unsigned turns = 0; predictor && predictor->busy;) relax(&turns);
+}
+
+void predictor_close(Predictor *predictor) {
+    if (!predictor) return;
+    predictor->closing = true;
+    sem_post(&predictor->wanted);
+    pthread_join(predictor->thread, NULL);
+    sem_destroy(&predictor->wanted);
+    host_close(predictor->own);
+    free(predictor);
+}

@@ -1,0 +1,70 @@
+"""The first fill of the tiers, hottest experts first. RAM may come out smaller than its budget, and partly pageable."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.memory import Memory
+from strata.engine.machine import available_ram
+from strata.engine.settings import Settings
+from strata.errors import StrataError
+from strata.policies.pinning import PIN_MODES, Pinning
+from strata.tiers.budget import start_tiers
+from strata.tiers.residency import Tier
+from strata.tiers.store import Arena, TieredStore
+
+_log = logging.getLogger(__name__)
+_PIECE_BYTES, _LEAST_PIECES = 1 << 30, 8
+_HEADROOM = 64 << 20  # of RAM, that the fill leaves
+_ADDRESS_HEADROOM = 512 << 20  # of address space, for work buffers and threads
+
+
+def fill_tiers(store: TieredStore, settings: Settings, ranking: NDArray[np.intp]) -> None:
+    planned = start_tiers(store.layout, ranking, settings.vram, settings.ram).flat[ranking]
+    sizes = store.layout.slot_bytes[ranking // store.layout.experts]
+    in_vram, in_ram = planned == Tier.VRAM, planned == Tier.RAM
+    store.fill(Tier.VRAM, ranking[in_vram].tolist(), Arena(store.memory.allocate_vram(int(sizes[in_vram].sum()))))
+    pinning = PIN_MODES[settings.pin_mode] if settings.device == "cuda" else None
+    if pinning:
+        store.memory.pin(store.spare_arena.start, store.spare_arena.end - store.spare_arena.start)
+    _fill_ram(store, ranking[in_ram], sizes[in_ram], pinning)
+    if (held := int((store.tiers == Tier.RAM).sum())) < in_ram.sum():
+        _log.warning(
+            f"RAM ran out with {held:,} of memory.ram's {in_ram.sum():,} experts in it. The rest stay on file."
+        )
+
+
+def _fill_ram(store: TieredStore, experts: NDArray[np.intp], sizes: NDArray[np.int64], pinning: Pinning | None) -> None:
+    count = _most_that_can_be_mapped(sizes)
+    arena = Arena(store.memory.allocate_ram(total := int(sizes[:count].sum())))
+    pieces = np.array_split(np.arange(count), max(min(_LEAST_PIECES, count), -(-total // _PIECE_BYTES), 1))
+    pinned, refused = arena.start, False
+    for number, piece in enumerate(pieces, 1):
+        fits = available_ram() >= sizes[piece].sum() + _HEADROOM
+        if fits:
+            store.fill(Tier.RAM, experts[piece].tolist(), arena)
+        if pinning and not refused and pinned < arena.end:
+            step = pinning.after_piece(available_ram(), last=not fits or number == len(pieces))
+            refused = step == "stop" or (step == "pin" and not store.memory.pin(pinned, arena.end - pinned))
+            pinned = arena.end if step == "pin" and not refused else pinned
+        if not fits:
+            break
+    if refused:
+        _log.warning(
+            f"Pinning stopped at {(pinned - arena.start) >> 20:,} MiB of the RAM tier's "
+            f"{(arena.end - arena.start) >> 20:,}: {'little RAM is left' if step == 'stop' else 'it was refused'}. "
+            "The rest is pageable, so the CPU computes all of its experts."
+        )
+
+
+def _most_that_can_be_mapped(sizes: NDArray[np.int64]) -> int:
+    """Under a limit on address space, or with overcommit off, that may be fewer than all."""
+    count = len(sizes)
+    while count:
+        try:
+            Memory().allocate_ram(int(sizes[:count].sum()) + _ADDRESS_HEADROOM)
+            break
+        except StrataError:
+            count = count * 15 // 16
+    return count

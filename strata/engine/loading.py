@@ -1,0 +1,69 @@
+"""Loads a model onto a device, and sets its placement, routing and lookahead policies to work."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.ops import Backend
+from strata.backends.steering import Steering
+from strata.engine.devices import open_device
+from strata.engine.fill import fill_tiers
+from strata.engine.settings import Settings
+from strata.engine.tiering import Tiering
+from strata.models.model import Model, Network
+from strata.policies.lookahead import Decision, Lookahead, Never
+from strata.policies.placement import Placement, Static
+from strata.policies.routing import TailSkip
+from strata.tiers.mover import Mover
+from strata.tiers.store import TieredStore
+
+_log = logging.getLogger(__name__)
+_MOVER_THREADS = 2  # so that copies need not wait behind a read
+
+
+@dataclass(frozen=True)
+class Policies:
+    placement: Placement = field(default_factory=Static)
+    lookahead: Lookahead = field(default_factory=Never)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    store: TieredStore
+    backend: Backend
+    network: Network
+    tiering: Tiering
+    decisions: dict[str, str]
+
+
+def load(
+    model: Model, settings: Settings, ranking: NDArray[np.intp], policies: Policies, resources: ExitStack
+) -> Loaded:
+    """`ranking` has the experts hottest first. The dense weights come first, so that only experts can be left out."""
+    store, backend = open_device(model.experts, settings, resources)
+    network = model.load(backend, settings.max_context)
+    fill_tiers(store, settings, ranking)
+
+    decision, on_host_thread = policies.lookahead.decide(store.tiers), policies.lookahead.device == "cpu"
+    if settings.device == "reference":
+        decision = Decision(False, "device=reference reads nothing ahead")
+    backend.steer(
+        Steering(settings.skip_rank, model.routers if decision.predicts else (), on_host_thread, decision.guests)
+    )
+    where = "on a host thread" if on_host_thread else "on the GPU" if settings.device == "cuda" else "within the pass"
+    decisions = {
+        "lookahead": where if decision.predicts else "off",
+        "lookahead_reason": decision.reason,
+        "pin_mode": settings.pin_mode,
+    }
+    _log.info(f"Lookahead is {decisions['lookahead']}: {decision.reason}.")
+
+    background = ThreadPoolExecutor(_MOVER_THREADS, "mover") if settings.adapt_async else None
+    if background:
+        resources.callback(background.shutdown, cancel_futures=True)
+    tiering = Tiering(store, Mover(store, background), policies.placement, TailSkip(settings.skip_rank), ranking)
+    return Loaded(store, backend, network, tiering, decisions)

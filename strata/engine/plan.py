@@ -1,0 +1,172 @@
+"""Settles what is automatic, and adds up what each kind of memory has to hold before anything loads."""
+
+import logging
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.cuda.experts import STAGING_SLOTS
+from strata.backends.foresight import guest_bytes
+from strata.backends.native import supported_simd
+from strata.engine.footprint import footprint
+from strata.engine.machine import Gpu, Machine
+from strata.engine.settings import Given, Settings, Wishes
+from strata.errors import StrataError
+from strata.models.model import Model
+from strata.pack.experts import ExpertLayout
+from strata.policies.pinning import automatic_pin_mode
+from strata.tiers.budget import Budget, start_tiers, tier_bytes
+from strata.tiers.residency import Tier
+from strata.tiers.spares import spare_bytes
+
+_log = logging.getLogger(__name__)
+
+_RAM_HEADROOM = 4 << 30  # that an automatic budget leaves, or a quarter of what is available if that is less
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    layout: ExpertLayout
+    ranking: NDArray[np.intp]
+    beside: dict[Tier, dict[str, int]]  # the bytes of all but experts, by part
+
+    @property
+    def tiers(self) -> NDArray[np.uint8]:
+        return start_tiers(self.layout, self.ranking, self.settings.vram, self.settings.ram)
+
+    def __str__(self) -> str:
+        lines, tiers = [f"Plan for {self.settings.device}:"], self.tiers
+        for tier, name in zip(Tier, ("VRAM", "RAM", "file"), strict=True):
+            experts = f"{(tiers == tier).sum():>7,} experts {_mib(tier_bytes(self.layout, tiers, tier)):>11}"
+            beside = ", ".join(f"{part} {_mib(size)}" for part, size in self.beside.get(tier, {}).items() if size)
+            lines.append(f"  {name:<4}{experts}" + f"  + {beside}" * bool(beside))
+        return "\n".join(lines)
+
+
+def refuse_impossible(wishes: Wishes, machine: Machine) -> None:
+    """What this machine cannot do with any model."""
+    gpu = _choose_gpu(wishes.device, machine)
+    _choose_simd(wishes.simd)
+    for key, wish, card in [("memory.vram", wishes.vram, gpu), ("memory.ram", wishes.ram, None)]:
+        name, total = ("VRAM", card.total_bytes) if card else ("RAM", machine.total_ram)
+        if wish and wish.unit == "bytes" and wish.amount > total:
+            raise StrataError(
+                f"{key} is an impossible budget: it asks for {_mib(wish.amount)}, "
+                f"and this machine has {_mib(total)} of {name}."
+            )
+
+
+def resolve(wishes: Wishes, model: Model, ranking: NDArray[np.intp], machine: Machine) -> Plan:
+    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks."""
+    refuse_impossible(wishes, machine)
+    gpu = _choose_gpu(wishes.device, machine)
+    if not gpu and wishes.device is None:
+        _log.info(f"device=auto chose the CPU: {machine.gpu}.")
+    threads, simd, chunk = wishes.threads or machine.cores, _choose_simd(wishes.simd), wishes.chunk or Settings.chunk
+    layout = model.experts
+    ram = _Ledger("RAM", machine.available_ram)
+    ram.parts["spare slots"] = spare_bytes(layout, wishes.lodgings)
+    vram = _Ledger("VRAM", gpu.free_bytes) if gpu else ram
+    vram.parts |= footprint(model, wishes.max_context, chunk, wishes.kv)
+    vram.parts["Foresight"] = guest_bytes(layout, wishes.guest_slots)
+    if gpu:
+        vram.parts["PCIe staging"] = min(STAGING_SLOTS, layout.experts) * int(layout.slot_bytes.max())
+        vram.parts["memory.vram_reserve"] = wishes.vram_reserve
+    elif wishes.vram_reserve != Wishes.vram_reserve:
+        _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
+    beside = {Tier.RAM: dict(ram.parts)} | ({Tier.VRAM: dict(vram.parts)} if gpu else {})
+
+    vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")
+    in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
+    vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
+    ram_budget = wishes.ram or Budget(ram.room(min(_RAM_HEADROOM, machine.available_ram // 4)), "bytes")
+    tiers = start_tiers(layout, ranking, vram_budget, ram_budget)
+    ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
+
+    for key, wish, tier in [("memory.vram", wishes.vram, Tier.VRAM), ("memory.ram", wishes.ram, Tier.RAM)]:
+        if wish and wish.amount and not (tiers == tier).any():
+            why = "VRAM holds them all" if (tiers == Tier.VRAM).all() else "it is smaller than one expert"
+            _log.warning(f"{key} holds no expert: {why}.")
+
+    pcie_share = 0.0
+    if gpu and (tiers == Tier.RAM).any():
+        # Both workers then finish at the same time.
+        balanced = gpu.pcie_bytes_per_s / (gpu.pcie_bytes_per_s + machine.pool_rate(threads, simd))
+        pcie_share = round(balanced, 2) if wishes.pcie_share is None else wishes.pcie_share
+    elif wishes.pcie_share is not None:
+        _log.warning("memory.pcie_share has no effect: it needs the cuda device and experts in RAM.")
+
+    settings = Settings(
+        wishes.device or ("cuda" if gpu else "cpu"),
+        threads,
+        simd,
+        vram_budget,
+        ram_budget,
+        pcie_share,
+        chunk,
+        (wishes.pin_mode or _choose_pin_mode(tier_bytes(layout, tiers, Tier.RAM), layout, machine)) if gpu else "none",
+        _skip_rank(wishes.skip, layout.used),
+        **{field.name: getattr(wishes, field.name) for field in fields(Given)},
+    )
+    return Plan(settings, layout, ranking, beside)
+
+
+def _choose_pin_mode(needed: int, layout: ExpertLayout, machine: Machine) -> str:
+    """If RAM is short, the model's own cached pages may be what is in the way."""
+    if automatic_pin_mode(needed, machine.unused_ram()) == "bulk":
+        return "bulk"
+    return automatic_pin_mode(needed, machine.unused_ram(dropping=layout.paths))
+
+
+def _skip_rank(wish: Budget, used: int) -> int:
+    rank = min(max(1, round(used * wish.amount / 100)), used - 1) if wish.unit == "%" and 0 < wish.amount < 100 else 0
+    rank = rank if wish.unit == "%" else int(wish.amount)
+    if wish.amount and not 0 < rank < used:
+        _log.warning(f"STRATA_ROUTE_TAIL_SKIP has no effect: this model uses {used} experts, so give 1 to {used - 1}.")
+        return 0
+    return rank
+
+
+def _choose_gpu(device: str | None, machine: Machine) -> Gpu | None:
+    if device not in (None, "cuda"):
+        return None
+    if isinstance(machine.gpu, Gpu):
+        return machine.gpu
+    if device == "cuda":
+        raise StrataError(
+            f"device=cuda has no GPU to use: {machine.gpu}. Install strata with the extra that suits the "
+            "driver (cuda12 or cuda13), or set device=cpu."
+        )
+    return None
+
+
+def _choose_simd(simd: str | None) -> str:
+    if simd not in (None, *supported_simd()):
+        raise StrataError(f"simd={simd} does not run on this processor. It runs: {', '.join(supported_simd())}.")
+    return simd or supported_simd()[0]
+
+
+class _Ledger:
+    """What one kind of memory has to hold."""
+
+    def __init__(self, name: str, free: int) -> None:
+        self._name, self._free = name, free
+        self.parts: dict[str, int] = {}
+
+    def room(self, headroom: int = 0) -> int:
+        return max(0, self._free - headroom - sum(self.parts.values()))
+
+    def charge(self, key: str, expert_bytes: int) -> None:
+        self.parts[f"experts in {key}"] = expert_bytes
+        if (needed := sum(self.parts.values())) > self._free:
+            parts = ", ".join(f"{name} {_mib(size)}" for name, size in self.parts.items() if size)
+            raise StrataError(
+                f"Not enough {self._name}: {_mib(needed)} are needed ({parts}) and {_mib(self._free)} are free. "
+                f"Lower {key}, kv.max_context or prefill.chunk."
+            )
+
+
+def _mib(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB"

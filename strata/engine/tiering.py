@@ -1,0 +1,70 @@
+"""Between windows: shows the placement policy what happened, has its swaps made, and counts."""
+
+from dataclasses import asdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.policies.placement import Placement, Start
+from strata.policies.routing import TailSkip
+from strata.tiers.mover import Mover
+from strata.tiers.residency import Tier
+from strata.tiers.store import TieredStore
+
+
+class Tiering:
+    def __init__(
+        self, store: TieredStore, mover: Mover, placement: Placement, skip: TailSkip, ranking: NDArray[np.intp]
+    ) -> None:
+        self._store, self._mover, self._placement, self._skip = store, mover, placement, skip
+        self._tiers = store.tiers.view()
+        self._tiers.flags.writeable = False
+        self._layer_starts = np.arange(0, self._tiers.size, store.layout.experts)[:, None, None]
+        self._entries = np.zeros(len(Tier), np.int64)  # that each tier served
+        self._counts = dict.fromkeys(("windows", "skipped", "lookahead_predictions", "misses", "foreseen"), 0)
+        self._keep, self._turn = getattr(placement, "keep", None), 0
+        if begin := getattr(placement, "begin", None):
+            begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes))
+
+    def before_window(self) -> None:
+        """The policy is asked again as soon as its last swaps have landed, so none of its rules can starve."""
+        self._mover.advance()
+        if self._mover.idle:
+            self._mover.start(self._placement.plan(self._tiers))
+        self._turn = self._store.spares.turn
+
+    def after_window(self, routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
+        experts = routed + self._layer_starts
+        served = self._skip.served(experts, self._tiers)
+        self._entries += np.bincount(self._tiers.take(served), minlength=len(Tier))
+        self._counts["windows"] += 1
+        self._counts["skipped"] += experts.size - served.size
+        if predicted is not None:
+            self._score(experts, predicted)
+        self._placement.observe(routed)
+        if self._keep and (read := self._store.spares.read_since(self._turn)).size:
+            tiers = self._tiers if self._mover.idle else self._mover.settled_tiers()
+            self._mover.start(self._keep(read[tiers.flat[read] == Tier.FILE], tiers))
+
+    def finish(self) -> None:
+        """Waits for the moves in flight."""
+        self._mover.finish()
+
+    def counters(self) -> dict[str, float]:
+        return {
+            **self._counts,
+            **{f"{tier.name.lower()}_entries": int(self._entries[tier]) for tier in Tier},
+            **self._store.file.counters(),
+            **asdict(self._mover.counts),
+            "file_reads": self._store.file.reads + self._mover.counts.promotion_reads,
+        }
+
+    def _score(self, experts: NDArray[np.int64], predicted: NDArray[np.int32]) -> None:
+        """Recall is over the entries outside VRAM, in the layers that got a prediction."""
+        made = predicted[:, 0, 0] >= 0
+        foreseen = np.zeros(self._tiers.size, bool)
+        foreseen[(predicted + self._layer_starts)[made]] = True
+        misses = experts[made][self._tiers.take(experts[made]) != Tier.VRAM]
+        self._counts["lookahead_predictions"] += int(made.sum()) * predicted.shape[1]
+        self._counts["misses"] += misses.size
+        self._counts["foreseen"] += int(foreseen[misses].sum())

@@ -1,0 +1,80 @@
+"""Lookahead policies: whether to predict the next layer's experts, and what a prediction sets off."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.steering import GuestRules
+from strata.tiers.residency import Tier
+
+
+class Decision(NamedTuple):
+    predicts: bool
+    reason: str
+    guests: GuestRules | None = None
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """What the policies share. Each has its own `wish`, which the two switches overrule."""
+
+    device: str = "auto"  # cpu is a host thread; gpu and auto predict within the pass
+    switch: int | None = None  # STRATA_LOOKAHEAD
+    stats: int = 0  # STRATA_LOOKAHEAD_STATS
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "cpu", "gpu"):
+            raise ValueError(f"lookahead.device={self.device} is unknown. Choose from: auto, cpu, gpu")
+
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        raise NotImplementedError
+
+    def decide(self, tiers: NDArray[np.uint8]) -> Decision:
+        """Called once, with the [layers, experts] tiers as the fill has really left them."""
+        if self.switch == 0:
+            return Decision(False, "STRATA_LOOKAHEAD=0")
+        wish = self.wish(tiers)
+        if not wish.predicts and (self.switch or self.stats):
+            return Decision(True, "STRATA_LOOKAHEAD=1" if self.switch else "STRATA_LOOKAHEAD_STATS=1")
+        return wish
+
+
+class Never(Lookahead):
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        return Decision(False, "lookahead=none")
+
+
+class Always(Lookahead):
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        return Decision(True, "lookahead=always")
+
+
+class Auto(Lookahead):
+    """Predicts only while there is something to read ahead. Swaps never change the size of a tier."""
+
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        on_file = int((tiers == Tier.FILE).sum())
+        return Decision(
+            bool(on_file), f"{on_file:,} experts are on file" if on_file else "every expert is in VRAM or RAM"
+        )
+
+
+@dataclass(frozen=True)
+class Foresight(Lookahead):
+    """Also copies predicted RAM experts into spare VRAM slots."""
+
+    slots: int = 2
+    budget: int = 32
+    depth: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device == "cpu":
+            raise ValueError("Foresight copies within the pass, so it cannot predict on a host thread")
+        if not (1 <= self.slots <= 64 and self.budget >= 1 and self.depth >= 1):
+            raise ValueError("slots must be from 1 to 64, and budget and depth at least 1")
+
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        return Decision(True, "lookahead=foresight", GuestRules(self.slots, self.budget, self.depth))

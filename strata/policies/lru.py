@@ -1,0 +1,69 @@
+"""An LRU pool inside the RAM budget."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import StrataError
+from strata.policies.placement import Adaptive, Start, Swap
+from strata.tiers.budget import Budget
+from strata.tiers.residency import Tier
+
+
+@dataclass
+class Lru(Adaptive):
+    """The adaptive VRAM rule, over a RAM tier whose coldest part keeps what decoding reads from the file."""
+
+    pool: str = "10%"  # of the RAM budget, or a size, or slots
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            self._pool = Budget.parse(str(self.pool), "tier.pool")
+        except StrataError as error:
+            raise ValueError(f"pool={self.pool} is not a size (2GiB), 100slots or up to 100% of RAM") from error
+
+    def pool_share(self, slot_bytes: NDArray[np.int64]) -> float:
+        """Of a RAM tier with these slots."""
+        whole = {"%": 100, "slots": len(slot_bytes), "bytes": int(slot_bytes.sum())}[self._pool.unit]
+        return self._pool.amount / whole if whole else 0
+
+    def begin(self, start: Start) -> None:
+        """A slot serves one size, so each size gives the pool its share."""
+        self._sizes = np.repeat(start.slot_bytes, start.tiers.shape[1])
+        in_ram = start.ranking[start.tiers.flat[start.ranking] == Tier.RAM][::-1]
+        share = self.pool_share(self._sizes[in_ram])
+        self._pooled = np.zeros(start.tiers.size, bool)
+        for size in np.unique(start.slot_bytes):
+            coldest_first = in_ram[self._sizes[in_ram] == size]
+            self._pooled[coldest_first[: int(share * len(coldest_first) + 1e-9)]] = True
+        self._last_use = np.zeros(start.tiers.size, np.int64)  # in layers run; the profile orders those never used
+        self._last_use[start.ranking] = -1 - np.arange(start.tiers.size)
+        self._clock = 0
+
+    def observe(self, routed: NDArray[np.int32]) -> None:
+        super().observe(routed)
+        layers = np.arange(len(routed))[:, None, None]
+        self._last_use.reshape(len(routed), -1)[layers, routed] = self._clock + layers
+        self._clock += len(routed)
+
+    def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
+        swaps = super().plan(tiers)
+        self._trade_places(swaps)
+        return swaps
+
+    def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
+        """Leaves in the pool what admitting each read in turn would: the latest used of both."""
+        pool, swaps = np.flatnonzero(self._pooled & (tiers.ravel() == Tier.RAM)), list[Swap]()
+        for size in set(self._sizes[read].tolist()):
+            newcomers, victims = read[self._sizes[read] == size][::-1], pool[self._sizes[pool] == size]
+            victims = victims[np.argsort(self._last_use[victims], kind="stable")[: len(newcomers)]]
+            later = self._last_use[newcomers[: len(victims)]] > self._last_use[victims]
+            swaps += map(Swap, newcomers[: len(victims)][later].tolist(), victims[later].tolist())
+        self._trade_places(swaps)
+        return swaps
+
+    def _trade_places(self, swaps: list[Swap]) -> None:
+        for incoming, outgoing in swaps:
+            self._pooled[incoming], self._pooled[outgoing] = self._pooled[outgoing], self._pooled[incoming]
