@@ -73,7 +73,7 @@ def test_each_arm_has_one_run_that_a_resume_brings_up_to_date(case):
     assert metrics["decode_tok_s"] == metrics["requests/en/decode_tok_s"] == case.results[3].metrics["decode_tok_s"]
     assert metrics["ratio_low"] < 1.1 < metrics["ratio_high"] and metrics["rounds"] == 3
     assert (arm.data.tags["verdict"], arm.data.params["arm"]) == ("faster", "threads=2")
-    assert "| faster |" in (note := parent.data.tags["mlflow.note.content"]) and arm.info.run_id in note
+    assert "| faster" in (note := parent.data.tags["mlflow.note.content"]) and arm.info.run_id in note
     assert Path(case.store.download_artifacts(parent.info.run_id, "plots/arms.svg")).read_text() == "<svg/>"
     assert "report.html" in [file.path for file in case.store.list_artifacts(parent.info.run_id)]
 

@@ -31,11 +31,13 @@ def show_summary(findings: Findings) -> None:
         console.print(Text(f"Warning: {one_line(warning)}"), soft_wrap=True)
 
 
-def markdown_table(findings: Findings) -> str:
+def markdown_table(findings: Findings, gap: str = "") -> str:
+    """`gap` follows each cell, for a viewer whose tables have no padding."""
     table = tables.overview(findings)
     rows = [[_code(row.arm.name).replace("|", r"\|") + row.arm.marks, *row.cells] for row in table.rows]
     rule = [":--" if header in tables.WORDS else "--:" for header in table.headers]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [["arm", *table.headers], [":--", *rule], *rows])
+    header, *body = ([cell + gap for cell in row] for row in [["arm", *table.headers], *rows])
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, [":--", *rule], *body])
 
 
 def as_markdown(findings: Findings) -> str:

@@ -164,7 +164,7 @@ class Tracker:
     def _describe(self, findings: Findings, children: dict[str, Run]) -> None:
         from strata.runner.summary import markdown_table  # rich would delay the first token
 
-        parent, note = findings.sweep.mlflow_run_id, markdown_table(findings)
+        parent, note = findings.sweep.mlflow_run_id, markdown_table(findings, gap="&emsp;")
         if len(findings.results) > 1:
             # The UI lists the newest first.
             arms = [self._record_arm(findings, arm, children) for arm in reversed(findings.arms)][::-1]
@@ -180,7 +180,7 @@ class Tracker:
         stored = (run for run in children.values() if _is_active(run) and run.data.tags.get("kind") == "arm")
         run = next((run for run in stored if run.data.tags["arm"] == _value(arm.name)), None)
         if run is None:
-            run = self._create_run(run_fields.name(arm.arm, "all"), now, tags)
+            run = self._create_run(run_fields.name(arm.arm, f"median{arm.marks}"), now, tags)
             children[run.info.run_id] = run
         status = "failed"
         try:

@@ -44,7 +44,7 @@ def probe(folder: Path) -> Build:
 
 def parse_help(text: str) -> dict[str, str]:
     """An entry starts at the left edge, with its spellings."""
-    entries = {}
+    entries: dict[str, str] = {}
     for entry in re.split(r"\n(?=-)", text):
         if spellings := re.match(r"(?:--?[a-z][\w.-]*(?:, +|(?=\s|$)))+", entry):
             entries |= dict.fromkeys(re.findall(r"[\w.-]+", spellings[0]), entry)

@@ -1,0 +1,189 @@
+"""The llama.cpp arm: its choice of flags, and a real llama-server, if there is one on PATH."""
+
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from strata.engine.machine import Machine
+from strata.engine.settings import Settings
+from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.runner import child
+from strata.runner.compose import compose_request
+from strata.runner.llamacpp import check_build, run_job
+from strata.runner.llamacpp.build import Build, parse_gpus, parse_help, probe
+from strata.runner.llamacpp.flags import Candidate, candidates, common_flags
+from strata.runner.llamacpp.server import Server
+from strata.runner.llamacpp.trials import fastest
+from strata.runner.prepare import prepare
+from strata.tiers.budget import Budget
+from tests.models import tiers_for, tiny_model
+from tests.sweeps import job_for
+
+PROGRAM = Path(shutil.which("llama-server") or "absent")
+needs_llamacpp = pytest.mark.skipif(not PROGRAM.is_absolute(), reason="needs llama-server on PATH")
+
+OLD = Build(Path("llama-server"), "1", dict.fromkeys(["--no-mmap"], ""), ["CUDA0"])
+NEW = replace(OLD, help=dict.fromkeys(["--load-mode", "--fit", "--moe-cache-mib", "--moe-cache-cpu-share"], ""))
+
+
+@pytest.fixture(scope="module")
+def layout(mixed_file):
+    return model_of(Pack(mixed_file)).experts
+
+
+def choices(build, layout, device, vram, ram):
+    settings = Settings(device, vram=Budget.parse(vram, "vram"), ram=Budget.parse(ram, "ram"))
+    return candidates(build, job_for(settings=settings), layout, tiers_for(layout, vram, ram))
+
+
+def test_help_and_devices_are_read_as_llamacpp_lays_them_out():
+    help = parse_help(
+        "----- params -----\n\n-a,    --alpha N      see --beta\n        --gamma is gone\n-nd, --no-delta, --delta\n  x"
+    )
+    assert set(help) == {"-a", "--alpha", "-nd", "--no-delta", "--delta"} and "is gone" in help["-a"]
+    devices = [
+        "BLAS: MKL (0 MiB, 0 MiB free)",
+        *(f"{name}: A (B) (900 MiB, 0 MiB free)" for name in ("Vulkan0", "CUDA0")),
+    ]
+    assert parse_gpus("\n  ".join(["Available devices:", *devices])) == ["CUDA0", "Vulkan0"]
+
+
+def test_a_build_with_an_expert_cache_gets_it_first_and_whole_layers_last(layout):
+    *cached, layered = (each.flags for each in choices(NEW, layout, "cuda", "1.9MiB", "100%"))
+    assert len({flags.pop("--moe-cache-cpu-share") for flags in cached}) == 3
+    assert cached[0] == {"--cpu-moe": None, "--moe-cache-mib": "1", "--load-mode": "none"}
+    assert layered == {"--n-cpu-moe": "2", "--load-mode": "none"}
+    assert choices(OLD, layout, "cuda", "1.9MiB", "100%") == [Candidate({"--n-cpu-moe": "2", "--no-mmap": None}, [])]
+    assert choices(NEW, layout, "cuda", "100%", "0") == [Candidate({}, [])]
+
+
+@given(st.integers(0, 99), st.integers(0, 100))
+def test_no_choice_passes_the_vram_budget_and_one_that_passes_the_ram_budget_says_so(layout, vram, ram):
+    layer_bytes = layout.expert_bytes * layout.experts
+    budget = layer_bytes.sum() * vram // 100
+    for each in choices(NEW, layout, "cuda", f"{budget}B", f"{ram}%"):
+        on_host = int(each.flags.get("--n-cpu-moe", layout.layers))
+        assert layer_bytes[on_host:].sum() + int(each.flags.get("--moe-cache-mib", 0)) * 2**20 <= budget
+        is_over = layer_bytes[:on_host].sum() > layer_bytes.sum() * ram / 100
+        assert bool(each.warnings) == is_over == ("--load-mode" not in each.flags)
+
+
+def test_the_device_decides_what_is_offloaded(layout):
+    on_cpu, on_gpu = (job_for(settings=Settings(device, threads=5)) for device in ("cpu", "cuda"))
+    assert common_flags(NEW, on_cpu).items() >= {"--device": "none", "--threads": "5", "--fit": "off"}.items()
+    assert common_flags(OLD, on_gpu)["--device"] == "CUDA0" and "--fit" not in common_flags(OLD, on_gpu)
+    with pytest.raises(StrataError, match="finds no GPU"):
+        common_flags(replace(NEW, gpus=[]), on_gpu)
+    assert [bool(choices(NEW, layout, "cpu", "0", ram)[0].warnings) for ram in ("100%", "90%")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (None, "holds no program llama-server"),
+        ("not a program", "Cannot run"),
+        ("#!/bin/sh\necho libcuda.so.1 is missing >&2; exit 127", "fails: libcuda.so.1 is missing"),
+        ("#!/bin/sh\necho '-fa, --flash-attn  enable it'", "too old.*--n-cpu-moe, --flash-attn"),
+    ],
+)
+def test_a_folder_with_no_usable_build_is_refused(tmp_path, script, message):
+    if script:
+        (tmp_path / "llama-server").write_text(script)
+        (tmp_path / "llama-server").chmod(0o755)
+    with pytest.raises(StrataError, match=message):
+        check_build(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    model = tiny_model(tmp_path_factory.mktemp("model") / "plain.gguf", "F32")
+    overrides = [f"pack.path={model}", "device=cpu", "threads=1", "workload.max_tokens=12", "workload.ignore_eos=true"]
+    [job] = prepare(compose_request(overrides, False).arms, Machine()).values()
+    return job
+
+
+@pytest.fixture
+def job(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("strata.runner.llamacpp.trials.cached", lambda name, build: trial_file(tmp_path, name, build))
+    return replace(prepared, llamacpp_bin=str(PROGRAM.parent))
+
+
+def trial_file(folder, name, build):
+    """Keeps trials out of the user's cache."""
+    if not (path := folder / Path(name).name).exists():
+        build(path)
+    return path
+
+
+@needs_llamacpp
+def test_llamacpp_does_the_same_work_as_strata(job, prepared, capfd):
+    theirs, ours = run_job(job), child.run_job(prepared)
+    assert [(r["name"], r["prompt_ids"], r["output_ids"], r["text"]) for r in theirs["requests"]] == [
+        (r["name"], r["prompt_ids"], r["output_ids"], r["text"]) for r in ours["requests"]
+    ]
+    assert theirs["answer_hash"] == ours["answer_hash"]
+    assert theirs["metrics"].keys() <= ours["metrics"].keys() and min(theirs["metrics"].values()) > 0
+    assert theirs["metrics"]["decode_tokens"] == theirs["timeline"][-1]["token"] == 4 * 11
+    assert "--threads 1 " in theirs["decisions"]["flags"] and "--flash-attn" in theirs["decisions"]["flags"]
+    assert not psutil.Process().children()
+
+
+@needs_llamacpp
+def test_what_cannot_be_imposed_on_llamacpp_is_warned_about(job, monkeypatch, caplog, capfd):
+    monkeypatch.setenv("LLAMA_ARG_N_PREDICT", "2")
+    settings = replace(job.settings, ram=Budget(50, "%"))
+    outcome = run_job(replace(job, settings=settings, ignore_eos=False, forced=[[5] * n for n in (3, 1, 9, 4)]))
+    assert [len(request["output_ids"]) for request in outcome["requests"]] == [3, 1, 9, 4]
+    for warning in ("memory.ram cannot be enforced", "replayed tokens", "LLAMA_ARG_N_PREDICT has no effect"):
+        assert warning in caplog.text
+
+
+@needs_llamacpp
+def test_flags_that_fail_lose_their_trial_and_trials_run_once(job, capfd):
+    build = probe(PROGRAM.parent)
+    bad, worse, good = (Candidate({"--flash-attn": mode}, []) for mode in ("bad", "worse", "off"))
+    chosen, reason = fastest(build, job, common_flags(build, job), [bad, good], [])
+    assert chosen is good and "--flash-attn bad (failed)" in reason and capfd.readouterr().err
+    assert fastest(build, job, common_flags(build, job), [bad, good], []) == (good, reason)
+    assert not capfd.readouterr().err
+    with pytest.raises(StrataError, match=r"llama-server exited with status 1: .*--flash-attn"):
+        fastest(build, job, common_flags(build, job), [bad, worse], [])
+
+
+@needs_llamacpp
+def test_a_server_that_dies_gives_its_cause(job):
+    with Server(PROGRAM, common_flags(probe(PROGRAM.parent), job)) as server:
+        [process] = psutil.Process().children()
+        process.kill()
+        with pytest.raises(StrataError, match="ended by signal 9"):
+            server.complete({"prompt": [1]})
+
+
+@needs_llamacpp
+def test_the_server_listens_on_loopback_alone_and_dies_with_its_process(job):
+    script = f"""
+from strata.runner.llamacpp.server import Server
+with Server({str(PROGRAM)!r}, {common_flags(probe(PROGRAM.parent), job)!r}):
+    input("ready\\n")
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as owner:
+        assert owner.stdout.readline() == b"ready\n"
+        [server] = psutil.Process(owner.pid).children()
+        assert [c.laddr.ip for c in server.net_connections() if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+        ended = os.pidfd_open(server.pid)
+        owner.send_signal(signal.SIGKILL)
+        assert select.select([ended], [], [], 30)[0]
+        os.close(ended)
