@@ -11,24 +11,21 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.ops import Activation, Ops, Routing, Weight
-from strata.engine.engine import Engine
 from strata.engine.machine import Machine
 from strata.errors import StrataError
-from strata.models import model_of
-from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.synthetic.script import SPELLINGS
 from strata.policies.placement import Adaptive, Placement, Static
+from strata.runner.child import open_engine
 from strata.runner.compose import compose_request
 from strata.runner.job import Job
 from strata.runner.prepare import prepare
-from strata.tiers.budget import start_tiers
 from strata.tiers.residency import Tier
 
 Ids = NDArray[np.int32]  # [tokens, layers, used]
@@ -68,63 +65,28 @@ class Trace:
         return len(self.ranking) / EXPERTS
 
 
-class _Recording(Static):
-    def __init__(self) -> None:
-        self.windows: list[NDArray[np.int32]] = []
-
-    def observe(self, routed: NDArray[np.int32]) -> None:
-        self.windows.append(routed[:, 0].copy())
-
-
-class _RouterSpy:
-    """Passes every op on, and keeps each layer's router and its input."""
-
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
-        self._products: dict[int, tuple[Activation, Weight]] = {}
-        self.routers: list[tuple[Activation, Weight]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def matmul(self, x: Activation, *weights: Weight) -> list[Activation]:
-        outputs = self._ops.matmul(x, *weights)
-        self._products = {id(y): (x, weight) for y, weight in zip(outputs, weights, strict=True)}
-        return outputs
-
-    def route(self, logits: Activation, layer: int) -> Routing:
-        self.routers.append(self._products[id(logits)])
-        return self._ops.route(logits, layer)
-
-
-class _LookingAhead(Engine):
-    """A prompt chunk ends by routing again, so that it reports lookahead's predictions as its routed ids."""
-
-    def _last_logits(self, ops: Ops) -> Activation:
-        spy = _RouterSpy(ops)
-        logits = super()._last_logits(cast(Ops, spy))
-        for layer in range(1, len(spy.routers)):
-            [scores] = ops.matmul(spy.routers[layer - 1][0], spy.routers[layer][1])
-            ops.route(scores, layer)
-        return logits
-
-
 def trace(job: Job) -> Trace:
-    model, recording = model_of(Pack(Path(job.model_path))), _Recording()
-    ranking = Profile.load(Path(job.profile_path), model.experts.shape).ranking()
-    tiers = start_tiers(model.experts, ranking, job.settings.vram, job.settings.ram)
     routed, predicted, steps = [], [], []
-    with _LookingAhead(model, job.settings, tiers, recording) as engine:
-        for name, prompt in job.prompts.items():
-            start = time.perf_counter()
-            answer = list(engine.generate(prompt, job.max_tokens + 1, job.sampler, job.seeds[0]))
-            print(f"{name}: {len(answer)} tokens in {time.perf_counter() - start:.1f} s", file=sys.stderr)
-            routed.append(np.array(recording.windows))
-            recording.windows.clear()
-            steps.append(np.diff(np.array(prompt[-1:] + answer) // SPELLINGS))
-            engine.position = 0
-            chunks = [output.routed.copy() for output in engine.prefill_chunks(prompt + answer[:-1])]
-            predicted.append(np.concatenate(chunks, axis=1).swapaxes(0, 1)[len(prompt) :])
+    windows: list[NDArray[np.int32]] = []  # each [routed and predicted, layers, used]
+    with open_engine(job) as engine:
+        after_window = engine.tiering.after_window
+
+        def note(routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
+            if predicted is None or routed.shape[1] > 1:
+                raise StrataError("This needs lookahead, and no speculation.")
+            windows.append(np.stack([routed[:, 0], predicted[:, 0]]))
+            after_window(routed, predicted)
+
+        with patch.object(engine.tiering, "after_window", note):
+            for name, prompt in job.prompts.items():
+                start = time.perf_counter()
+                answer = list(engine.generate(prompt, job.max_tokens + 1, job.sampler, job.seeds[0]))
+                print(f"{name}: {len(answer)} tokens in {time.perf_counter() - start:.1f} s", file=sys.stderr)
+                routed.append(np.array(windows)[:, 0])
+                predicted.append(np.array(windows)[:, 1])
+                windows.clear()
+                steps.append(np.diff(np.array(prompt[-1:] + answer) // SPELLINGS))
+        ranking = Profile.load(Path(job.profile_path), engine.store.layout.shape).ranking()
     return Trace(routed, predicted, float(np.mean(np.concatenate(steps) == 1)), ranking)
 
 
@@ -193,7 +155,7 @@ def _simulate(
 
 def job_of(overrides: list[str]) -> Job:
     pack = [] if any(override.startswith("pack.path=") for override in overrides) else ["pack=synthetic"]
-    request = compose_request([*pack, "workload.max_tokens=600", *overrides], multirun=False)
+    request = compose_request([*pack, "lookahead=always", "workload.max_tokens=600", *overrides], multirun=False)
     [job] = prepare(request.arms, Machine()).values()
     if isinstance(job, StrataError):
         raise job

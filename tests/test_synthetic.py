@@ -15,18 +15,22 @@ from hypothesis import strategies as st
 from benchmarks.synthetic_routing import job_of, statistics, trace
 from strata.engine.sampling import Sampler
 from strata.errors import StrataError
+from strata.models import model_of
+from strata.models.mtp import read_head
 from strata.pack.formats import by_name
 from strata.pack.pack import Pack
 from strata.pack.synthetic import blocks
 from strata.pack.synthetic.draws import Draws
 from strata.pack.synthetic.geometry import MIXES, SIZES
+from strata.pack.synthetic.mtp import MTP_VERSION
 from strata.pack.synthetic.script import SPELLINGS, VERSION, Script, script_of, stored_profile
-from strata.pack.synthetic.tensors import plan_tensors
+from strata.pack.synthetic.tensors import plan_mtp_head, plan_tensors
 from strata.pack.synthetic.writer import write_model
 from strata.runner.compose import compose_request
 from strata.runner.source import read_source
 from strata.runner.workload import Request, encode_requests
-from tests.models import CPU, REFERENCE, needs_gpu, open_engine, row_errors
+from tests.drafting import drafting, speculate
+from tests.models import CPU, CUDA, REFERENCE, needs_gpu, open_engine, row_errors
 from tests.test_cli import Command
 
 SHALLOW = replace(SIZES["small"], layers=6, ngram_rows=1000)
@@ -34,6 +38,7 @@ MINUTE = replace(SHALLOW, experts=16, vocabulary=1024)
 
 # Of the MINUTE files. Whatever changes them needs a new VERSION, because a cache keeps its file for good.
 DIGESTS = {1: {"IQ2_XS": "e6bd3b734173a05a", "UD-IQ4_XS": "0878a20398841c5f"}}
+MTP_DIGESTS = {1: "cc4b996fb2a204e5"}
 
 
 @pytest.fixture(scope="module")
@@ -206,3 +211,29 @@ def test_every_record_of_a_run_says_synthetic(shallow, tmp_path):
     child = run.store.get_run(result["mlflow_run_id"]).data.tags
     assert child["synthetic"] == run.store.get_run(child["mlflow.parentRunId"]).data.tags["synthetic"] == "True"
     assert [request["text"].split(":")[0] for request in result["requests"]] == [" 0", " 8", " 16", " 24"]
+
+
+def test_the_mtp_head_is_written_once_for_both_mixes_with_the_bytes_of_its_version(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path))
+    for mix in MIXES:
+        write_model(tmp_path / mix, MINUTE, mix)
+        pack = Pack(tmp_path / mix)
+        path = read_head(pack, model_of(pack)).path
+    assert list((tmp_path / "models").glob("*.gguf")) == [path]
+    assert hashlib.sha256(path.read_bytes()).hexdigest()[:16] == MTP_DIGESTS[MTP_VERSION]
+
+
+def test_the_full_mtp_head_has_the_real_ones_bytes():
+    tensors = list(plan_mtp_head(SIZES["full"]))
+    assert sum(tensor.nbytes for tensor in tensors if "_exps" in tensor.name) == 512 * 1_382_400
+    assert 0.8e9 < sum(tensor.nbytes for tensor in tensors) < 0.85e9
+
+
+@pytest.mark.parametrize("settings", [CPU, pytest.param(CUDA, marks=needs_gpu)], ids=["cpu", "cuda"])
+def test_drafts_are_accepted_as_stated_and_improbable_ones_are_not(shallow, settings):
+    with drafting(shallow, settings=settings) as model:
+        for sampler, stated in [(Sampler(), 0.74), (Sampler(0.7, 0.8, 20), 0.54)]:
+            drafts = speculate(model, script_of(Pack(shallow)).prompt(0, 1, 8, "text"), sampler, 3, 200)
+            assert drafts["accepted"].mean() == pytest.approx(stated, abs=0.08)
+            improbable = drafts["accepted"][drafts["probability"] < 0.5]
+            assert 0.02 < len(improbable) / len(drafts) < 0.2 and improbable.mean() < 0.1

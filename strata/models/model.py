@@ -51,13 +51,9 @@ class Model:
 
 
 def load_tree(tree: Tree, storage: Storage, positions: int) -> Tree:
-    matrices: dict[Tensor, Any] = {}  # a tied head is loaded once
-
     def load(node: Any) -> Any:
         if isinstance(node, Tensor):
-            if node not in matrices:
-                matrices[node] = storage.matrix(node)
-            return matrices[node]
+            return storage.matrix(node)
         if isinstance(node, Floats):
             return storage.vector(node.transform(node.tensor.floats()))
         if isinstance(node, StateShape):

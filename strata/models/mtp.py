@@ -17,6 +17,8 @@ from strata.models.source import Source
 from strata.pack import mtp_files
 from strata.pack.pack import Pack
 from strata.pack.rows import RowTable
+from strata.pack.synthetic.mtp import mtp_file
+from strata.pack.synthetic.script import is_synthetic
 from strata.pack.tensor import Tensor
 from strata.pack.views import chosen_rows
 
@@ -48,6 +50,8 @@ def read_head(pack: Pack, model: Model, path: Path | None = None) -> MtpHead | N
                 f"{pack.architecture} models have no MTP head. Remove speculation.path, and use speculation=lookup."
             )
         return None
+    if not path and is_synthetic(pack):
+        path = mtp_file(pack)
     trunk = Source(pack)
     layers = len(trunk.layers())
     source = Source(_open(path, pack, layers) if path else pack, layers)

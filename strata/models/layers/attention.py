@@ -88,7 +88,7 @@ class Attention:
         )
         if heads % kv_heads:
             raise pack.error(f"its {heads} heads do not divide among {kv_heads} KV heads.")
-        scale = pack.number("attention.scale", size**-0.5)
+        scale, rope = pack.number("attention.scale", size**-0.5), _rope(pack, size, rope_neighbours)
 
         rows = {"attn_q": heads * size * (1 + gated), "attn_k": kv_heads * size, "attn_v": kv_heads * size}
         projections = source.matrices("attn_qkv", rows, width)
@@ -99,7 +99,7 @@ class Attention:
             projections,
             [source.vector(f"attn_{name}_norm", size) for name in "qk" if head_norms],
             source.matrix("attn_output", width, heads * size),
-            AttentionShape(heads, kv_heads, size, scale, _rope(pack, size, rope_neighbours), indexer and indexer.state),
+            AttentionShape(heads, kv_heads, size, scale, rope, indexer.state if indexer else None),
             indexer,
             size,
             source.eps,

@@ -60,9 +60,8 @@ class ResidentMoe:
     shared: SharedExpert
 
     def __call__(self, ops: Ops, x: Activation) -> Activation:
-        gate, up, down = self.experts
         logits, shared_logit = ops.matmul(x, self.router, self.shared.router)
-        return ops.resident_experts(x, logits, (gate, up, down), partial(self.shared, ops, x, shared_logit))
+        return ops.resident_experts(x, logits, self.experts, partial(self.shared, ops, x, shared_logit))
 
     @staticmethod
     def read(source: Source) -> "ResidentMoe":

@@ -80,3 +80,11 @@ MIXES = {
         ),
     ),
 }
+
+# As the engine Niko1221/Strata packs the real head.
+MTP_MIX = Mix(
+    gate_up=("Q2_0", {}),
+    down=("Q2_0", {}),
+    dense=dict.fromkeys(("router", "mixer"), "BF16")
+    | dict.fromkeys(("input", "key_value", "output", "shared_gate_up", "shared_down"), "Q8_0"),
+)

@@ -33,6 +33,8 @@ _MARK = 8.0  # of the topic, in RMS of a latent dimension
 NORM = 2.0  # makes up for a mixer's gate, which is near a half
 
 _SUCCESSOR_LOGIT, _SPELLING_LOGIT, _CODE_LEVEL = 50.0, 0.75, 20
+# The MTP head is at a loss where a random projection of the embedding exceeds so many standard deviations.
+_DOUBT_FROM, _DOUBT_SHARPNESS = 1.6, 400.0
 _PROFILE_TOPICS, _PROFILE_TOKENS = 36, 100
 
 
@@ -81,6 +83,14 @@ def router(geometry: Geometry, layer: int) -> Floats:
     projection = draws.signs(geometry.experts, latent) * np.float32(_LATENT / math.sqrt(latent))
     weights: Floats = np.concatenate([on_topics, projection], axis=1) * _signs(geometry, layer)
     return np.ascontiguousarray(weights)
+
+
+def mtp_doubt(geometry: Geometry) -> Floats:
+    """The router of the MTP head's shared expert. The mark of any topic serves as its bias."""
+    latent = geometry.width - geometry.topics
+    bias = np.full(geometry.topics, -_DOUBT_FROM / _MARK, np.float32)
+    projection = Draws("doubt").signs(latent) * np.float32(1 / math.sqrt(latent))
+    return np.float32(_DOUBT_SHARPNESS) * np.concatenate([bias, projection])
 
 
 def start_profile(geometry: Geometry) -> Profile:

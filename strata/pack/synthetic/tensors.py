@@ -7,13 +7,14 @@ import numpy as np
 
 from strata.pack.formats import by_name
 from strata.pack.synthetic import routing
-from strata.pack.synthetic.blocks import Bytes, pack_floats, random_rows
+from strata.pack.synthetic.blocks import Bytes, pack_floats, pack_q8_0, random_rows
 from strata.pack.synthetic.container import Planned
 from strata.pack.synthetic.draws import Draws, Floats
 from strata.pack.synthetic.geometry import (
     ATTENTION_INTERVAL,
     CONV_TAPS,
     INDEXER_HEADS,
+    MTP_MIX,
     NGRAM_HEADS,
     STREAMS,
     Geometry,
@@ -29,6 +30,7 @@ _PIECE_BYTES = 2 << 20  # stays in the processor's cache while its scales are se
 _EXPERT_GAIN, _SHARED_GAIN, _TOKEN_MIXER_GAIN = 1.8, 0.5, 0.3
 _NGRAM_GAIN = 0.15
 _ON_TOPICS = 1 / 16  # of those gains, in the dimensions that mark the topic
+_MTP_STATE_GAIN, _MTP_DROWNING_GAIN = 0.05, 100.0  # of the trunk's state and of the shared expert, over the embedding
 
 
 def plan_tensors(geometry: Geometry, mix: Mix, script: Script, ngram_rows: int) -> Iterator[Planned]:
@@ -42,6 +44,11 @@ def plan_tensors(geometry: Geometry, mix: Mix, script: Script, ngram_rows: int) 
     yield Planned("output.weight", rows, by_name("Q6_K"), routing.head(geometry, script))
 
 
+def plan_mtp_head(geometry: Geometry) -> Iterator[Planned]:
+    """It passes the token's embedding on, and so knows the next step, but not what the trunk's blocks add."""
+    yield from _MtpLayer(geometry, MTP_MIX, geometry.layers).tensors()
+
+
 class _Layer:
     def __init__(self, geometry: Geometry, mix: Mix, layer: int) -> None:
         self._geometry, self._mix, self._layer, self._prefix = geometry, mix, layer, f"blk.{layer}."
@@ -51,10 +58,13 @@ class _Layer:
             yield from self._ngram()
         yield self._norm("hc_attn_norm", STREAMS * self._geometry.width, routing.NORM)
         yield from self._connection("hc_attn")
-        yield from self._deltanet() if (self._layer + 1) % ATTENTION_INTERVAL else self._attention()
+        yield from self._token_mixer()
         yield _given(f"{self._prefix}hc_ffn_norm", routing.moe_norm(self._geometry, self._layer))
         yield from self._connection("hc_ffn")
         yield from self._moe()
+
+    def _token_mixer(self) -> Iterator[Planned]:
+        return self._deltanet() if (self._layer + 1) % ATTENTION_INTERVAL else self._attention()
 
     def _connection(self, name: str) -> Iterator[Planned]:
         yield from _stream_mixer(self._prefix + name, self._geometry, self._mix)
@@ -94,12 +104,17 @@ class _Layer:
         format = by_name(dense["router"])
         router = (pack_floats(routing.router(geometry, layer), format) for layer in [self._layer])
         yield Planned(f"{self._prefix}ffn_gate_inp.weight", (geometry.experts, geometry.width), format, router)
-        yield _given(f"{self._prefix}ffn_gate_inp_shexp", Draws(self._prefix).uniform(geometry.width, rms=0.02))
+        shared_router, shared_gain = self._shared_expert()
+        yield _given(f"{self._prefix}ffn_gate_inp_shexp", shared_router)
         for name in ("gate", "up"):
             yield self._reading(f"ffn_{name}_shexp", dense["shared_gate_up"], geometry.inner)
             yield self._reading(f"ffn_{name}_exps", gate_up, geometry.experts, geometry.inner)
-        yield self._writing("ffn_down_shexp", dense["shared_down"], geometry.inner, _SHARED_GAIN)
+        yield self._writing("ffn_down_shexp", dense["shared_down"], geometry.inner, shared_gain)
         yield self._writing("ffn_down_exps", down, geometry.inner, _EXPERT_GAIN, geometry.experts)
+
+    def _shared_expert(self) -> tuple[Floats, float]:
+        """Its router and its gain."""
+        return Draws(self._prefix).uniform(self._geometry.width, rms=0.02), _SHARED_GAIN
 
     def _ngram(self) -> Iterator[Planned]:
         geometry, type_name = self._geometry, self._mix.dense["ngram"]
@@ -122,6 +137,27 @@ class _Layer:
         gains = np.full(geometry.width, gain * routing.EMBEDDING_RMS / math.sqrt(geometry.layers), np.float32)
         gains[: geometry.topics] *= np.float32(_ON_TOPICS)
         return _random(self._prefix + name, type_name, (*stack, geometry.width, length), gains)
+
+
+class _MtpLayer(_Layer):
+    def tensors(self) -> Iterator[Planned]:
+        geometry, prefix, width = self._geometry, f"{self._prefix}nextn.", self._geometry.width
+        yield _given(f"{prefix}enorm", np.ones(width, np.float32))
+        yield _given(f"{prefix}hnorm", np.ones(STREAMS * width, np.float32))
+        token = pack_q8_0(np.eye(width, dtype=np.int8), routing.EMBEDDING_RMS)
+        state = self._writing("nextn.eh_proj", "Q8_0", width, _MTP_STATE_GAIN * math.sqrt(geometry.layers))
+        halves = [half.reshape(width, -1) for half in (token, np.concatenate(list(state.pieces)))]
+        yield Planned(state.name, (width, 2 * width), state.format, [np.hstack(halves)])
+        yield from super().tensors()
+        yield _given(f"{prefix}hc_head_norm", np.full(STREAMS * width, routing.NORM, np.float32))
+        yield from _stream_mixer(f"{prefix}hc_head", geometry, self._mix)
+
+    def _token_mixer(self) -> Iterator[Planned]:
+        return self._attention()
+
+    def _shared_expert(self) -> tuple[Floats, float]:
+        """Where its gate opens it drowns the embedding, and the draft is an improbable guess."""
+        return routing.mtp_doubt(self._geometry), _MTP_DROWNING_GAIN * math.sqrt(self._geometry.layers)
 
 
 def _stream_mixer(name: str, geometry: Geometry, mix: Mix) -> Iterator[Planned]:
