@@ -40,7 +40,7 @@ def has_gpu():
 needs_gpu = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 CPU = Settings("cpu", 2, supported_simd()[0], max_context=700)
 CUDA = Settings("cuda", 2, supported_simd()[0], pcie_share=0.5, max_context=700)
-REFERENCE = Settings("reference", 2, max_context=700)
+REFERENCE = Settings("reference", 1, max_context=700)
 
 EVERY_CPU = [
     pytest.param(

@@ -1,27 +1,34 @@
 import errno
 import os
 import shutil
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.backends.memory import Memory, bytes_at
+from strata.engine.fill import fill_tiers
 from strata.engine.sampling import Sampler
+from strata.engine.tiering import Tiering
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
-from strata.policies.placement import Static
+from strata.policies.lru import Lru
+from strata.policies.placement import Adaptive, Static
+from strata.policies.routing import TailSkip
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
 from strata.tiers.file import FileTier
+from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
 from strata.tiers.spares import Spares
 from strata.tiers.store import TieredStore
-from tests.models import CPU, TINY, open_engine, random_ids, tiers_for
+from tests.models import CPU, TINY, open_engine, random_ids, ranking_of, with_budgets
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +53,28 @@ def slot_bytes(layout, expert, slot):
     return [bytes_at(slot + int(e["place"]), int(e["bytes"])).tobytes() for e in layout.extents.reshape(-1, 3)[expert]]
 
 
+def staged_bytes(layout, file, expert):
+    sizes = layout.extents["bytes"].reshape(-1, 3)[expert].tolist()
+    return [bytes_at(address, size).tobytes() for address, size in zip(file.stage(expert), sizes, strict=True)]
+
+
 @contextmanager
-def open_store(layout, vram, ram):
-    with (
-        closing(Memory()) as memory,
-        closing(TieredStore(layout, tiers_for(layout, vram, ram), memory, CPU.simd)) as store,
-    ):
+def open_store(layout, vram, ram, **options):
+    with closing(Memory()) as memory, closing(TieredStore(layout, memory, CPU.simd, **options)) as store:
+        fill_tiers(store, with_budgets(CPU, vram, ram), ranking_of(layout))
         yield store
+
+
+def sizes_of(store):
+    return [tier_bytes(store.layout, store.tiers, tier) for tier in Tier]
+
+
+def ram_slots_of(store):
+    """Of experts and spares. None may serve twice."""
+    lodgings = [slot for free in store.spares.lodgings.values() for slot in free]
+    slots = [*store.ram[store.ram != 0].tolist(), *store.spares.table["slot"].tolist(), *lodgings]
+    assert len(set(slots)) == len(slots)
+    return set(slots)
 
 
 def pair_in(store, source, target):
@@ -96,68 +118,159 @@ def test_the_start_placement_is_the_hottest_that_fits(layout, seed, vram, percen
     assert not (tiers == Tier.FILE).any() or in_ram + layout.expert_bytes.max() > ram_limit
 
 
-@given(actions=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 15), st.integers(0, 15)), min_size=30, max_size=90))
-def test_after_any_swaps_the_tiers_hold_the_files_bytes(layout, file_bytes, actions):
-    with open_store(layout, "25%", "35%") as store:
-        sizes = [tier_bytes(layout, store.tiers, tier) for tier in Tier]
-        for layer, *ids in actions:
-            outgoing, incoming = sorted((layer * TINY.experts + id for id in ids), key=lambda e: store.tiers.flat[e])
-            if store.tiers.flat[incoming] > store.tiers.flat[outgoing]:
-                store.swap(incoming, outgoing)
-            else:  # as a window's miss does
-                assert slot_bytes(layout, incoming, store.file.stage(incoming)) == file_bytes[incoming]
+class Shuffled(Executor):
+    """Runs a random few of its jobs when told to. Until then a job's target holds rubbish, as in mid-copy."""
 
-        assert [tier_bytes(layout, store.tiers, tier) for tier in Tier] == sizes
-        np.testing.assert_array_equal(store.vram != 0, store.tiers == Tier.VRAM)
-        np.testing.assert_array_equal(store.ram != 0, store.tiers == Tier.RAM)
-        for expert in np.flatnonzero(store.tiers != Tier.FILE):
-            assert slot_bytes(layout, expert, store.where(expert)[1]) == file_bytes[expert]
+    def __init__(self, store, random):
+        self.store, self.random, self.jobs = store, random, []
+
+    def submit(self, job):
+        is_read = job.func == self.store.file.read
+        target, size = (job.args[1], self.store.layout.slot_size(job.args[0])) if is_read else job.args[::2]
+        bytes_at(target, size)[:] = 0xEE
+        self.jobs.append((job, Future()))
+        return self.jobs[-1][1]
+
+    def run_some(self):
+        self.random.shuffle(self.jobs)
+        for _ in range(self.random.integers(len(self.jobs) + 1)):
+            job, future = self.jobs.pop()
+            future.set_result(job())
+
+
+class Restless(Static):
+    """Any legal swaps, often several of one expert."""
+
+    def __init__(self):
+        self.random = np.random.default_rng(0)
+
+    def plan(self, tiers):
+        tiers, swaps = tiers.ravel().copy(), []
+        for layer, *ids in self.random.integers(0, (TINY.layers, TINY.experts, TINY.experts), (12, 3)):
+            outgoing, incoming = sorted((layer * TINY.experts + id for id in ids), key=tiers.__getitem__)
+            if tiers[incoming] > tiers[outgoing]:
+                swaps.append((incoming, outgoing))
+                tiers[[incoming, outgoing]] = tiers[[outgoing, incoming]]
+        return swaps
+
+
+POLICIES = {
+    "static": Static,
+    "adaptive": lambda: Adaptive(every=1, decay=0.3, ram_moves=8),
+    "lru": lambda: Lru(every=2, pool="50%"),
+    "restless": Restless,
+}
+
+
+@pytest.mark.parametrize("background", [False, True], ids=["at once", "background"])
+@pytest.mark.parametrize("policy", POLICIES)
+@settings(max_examples=8)
+@given(seed=st.integers(0, 10**6), lodgings=st.sampled_from([1, 3, 96]), mapped=st.booleans())
+def test_any_policy_in_any_order_keeps_the_budgets_and_the_bytes(
+    layout, file_bytes, policy, background, seed, lodgings, mapped
+):
+    random, experts = np.random.default_rng(seed), np.arange(TINY.layers * TINY.experts)
+    with open_store(layout, "25%", "35%", mapped=mapped, lodgings=lodgings) as store:
+        executor = Shuffled(store, random)
+        mover = Mover(store, executor if background else None)
+        tiering = Tiering(store, mover, POLICIES[policy](), TailSkip(), ranking_of(layout))
+        budgets, vram_slots, ram_slots = sizes_of(store), set(store.vram.ravel()), ram_slots_of(store)
+
+        for window in range(20):
+            tiering.before_window()
+            assert set(store.vram.ravel()) <= vram_slots and ram_slots_of(store) <= ram_slots
+            assert sizes_of(store) == budgets or not mover.idle
+            np.testing.assert_array_equal(store.vram != 0, store.tiers == Tier.VRAM)
+            np.testing.assert_array_equal(store.ram != 0, store.tiers == Tier.RAM)
+            for expert in experts[store.tiers.ravel() != Tier.FILE]:
+                assert slot_bytes(layout, expert, store.where(expert)[1]) == file_bytes[expert]
+
+            if window % 5 == 0:
+                topic = 3 * random.standard_normal((TINY.layers, 1, TINY.experts))
+            routed = np.argsort(topic + random.standard_normal((TINY.layers, 3, TINY.experts)))[..., : TINY.used]
+            for expert in np.unique(routed + experts[:: TINY.experts, None, None]):
+                if store.tiers.flat[expert] == Tier.FILE:
+                    assert staged_bytes(layout, store.file, expert) == file_bytes[expert]
+            executor.run_some()
+            tiering.after_window(routed.astype(np.int32), None)
+
+        while not mover.idle:
+            executor.run_some()
+            mover.advance()
+        assert (sizes_of(store), set(store.vram.ravel()), ram_slots_of(store)) == (budgets, vram_slots, ram_slots)
+        assert bool(mover.counts.vram_moves + mover.counts.ram_moves) == (policy != "static")
+
+
+def test_ram_adaptation_waits_for_a_round_and_is_not_starved(layout):
+    """With a round due at every window, and each taking several."""
+    random, asked_in_flight = np.random.default_rng(0), []
+
+    class Watched(Adaptive):
+        def plan(self, tiers):
+            asked_in_flight.append(not mover.idle)
+            return super().plan(tiers)
+
+    with open_store(layout, "15%", "45%", lodgings=96) as store:
+        mover = Mover(store, executor := Shuffled(store, random))
+        tiering = Tiering(store, mover, Watched(every=1, decay=0.2, ram_moves=8), TailSkip(), ranking_of(layout))
+        for _ in range(60):
+            tiering.before_window()
+            executor.run_some()
+            routed = np.argsort(random.random((TINY.layers, 1, TINY.experts)))[..., : TINY.used].repeat(8, axis=1)
+            tiering.after_window(routed.astype(np.int32), None)
+    assert 1 < len(asked_in_flight) < 40 and not any(asked_in_flight)
+    assert mover.counts.ram_moves > 5
 
 
 def test_bytes_just_read_are_kept_without_a_read_or_a_copy(layout):
     with open_store(layout, "0", "50%") as store:
-        incoming, outgoing = pair_in(store, Tier.FILE, Tier.RAM)
-        slot, reads = store.file.stage(incoming), store.file.reads
-        store.swap(incoming, outgoing)
-        assert (store.where(incoming), store.file.reads) == ((Tier.RAM, slot), reads)
+        (incoming, outgoing), mover = pair_in(store, Tier.FILE, Tier.RAM), Mover(store)
+        slot = store.file.stage(incoming)[0] - layout.extents["place"].reshape(-1, 3)[incoming, 0]
+        mover.start([(incoming, outgoing)])
+        assert (store.where(incoming), mover.counts.promotion_reads) == ((Tier.RAM, slot), 0)
 
-        store.swap(outgoing, incoming)
-        assert (store.file.reads, store.moves.promotion_reads, store.moves.ram_moves) == (reads + 1, 1, 2)
+        mover.start([(outgoing, incoming)])
+        assert (mover.counts.promotion_reads, mover.counts.ram_moves) == (1, 2)
 
 
 def test_an_exchange_with_vram_reads_nothing(layout):
     with open_store(layout, "30%", "100%") as store:
-        (incoming, outgoing), reads = pair_in(store, Tier.RAM, Tier.VRAM), store.file.reads
-        store.swap(incoming, outgoing)
-        assert (store.where(incoming)[0], store.where(outgoing)[0], store.file.reads) == (Tier.VRAM, Tier.RAM, reads)
+        (incoming, outgoing), mover = pair_in(store, Tier.RAM, Tier.VRAM), Mover(store)
+        mover.start([(incoming, outgoing)])
+        assert (store.where(incoming)[0], store.where(outgoing)[0]) == (Tier.VRAM, Tier.RAM)
+        assert store.file.reads == mover.counts.promotion_reads == 0
 
 
 def test_a_policy_cannot_break_the_table(layout):
     with open_store(layout, "0", "50%") as store:
         on_file, in_ram = pair_in(store, Tier.FILE, Tier.RAM)
         other_size = int(np.flatnonzero(store.tiers.ravel() == Tier.RAM)[-1])
-        for swap, reason in [
-            ((in_ram, on_file), "no faster"),
-            ((on_file, other_size), "size"),
-            ((on_file, -1), "48 experts"),
+        for swaps, reason in [
+            ([(in_ram, on_file)], "no faster"),
+            ([(on_file, in_ram)] * 2, "no faster"),
+            ([(on_file, other_size)], "size"),
+            ([(on_file, -1)], "48 experts"),
         ]:
             with pytest.raises(StrataError, match=reason):
-                store.swap(*swap)
+                Mover(store).start(swaps)
 
 
-def test_a_failed_read_changes_nothing(mixed_file, tmp_path):
+@pytest.mark.parametrize("background", [None, ThreadPoolExecutor(1)], ids=["at once", "background"])
+def test_a_failed_read_changes_nothing(mixed_file, tmp_path, background):
     path = shutil.copy(mixed_file, tmp_path / "model.gguf")
     with open_store(model_of(Pack(path)).experts, "0", "50%") as store:
-        before = store.ram.copy()
+        before, mover = store.ram.copy(), Mover(store, background)
         os.truncate(path, 8192)
         with pytest.raises(StrataError, match="become shorter"):
-            store.swap(*pair_in(store, Tier.FILE, Tier.RAM))
+            mover.start([pair_in(store, Tier.FILE, Tier.RAM)])
+            mover.finish()
         np.testing.assert_array_equal(store.ram, before)
 
 
-def test_a_file_that_changes_in_mid_run_is_an_error(mixed_file, tmp_path):
+@pytest.mark.parametrize("file_io", ["direct", "mmap"])
+def test_a_file_that_changes_in_mid_run_is_an_error(mixed_file, tmp_path, file_io):
     path = shutil.copy(mixed_file, tmp_path / "model.gguf")
-    with open_engine(path, ram="0") as engine:
+    with open_engine(path, replace(CPU, file_io=file_io), ram="0") as engine:
         os.utime(path, (1, 1))
         with pytest.raises(StrataError, match="changed while it was in use"):
             list(engine.generate([1, 2], 2, Sampler(), 0))
@@ -173,10 +286,10 @@ def test_reads_work_without_aio_or_direct_io(layout, file_bytes, monkeypatch, ca
         return real_open(path, flags)
 
     with closing(Memory()) as memory:
-        spares = Spares(layout, 4, memory.allocate_ram)
+        spares = Spares(layout, 1, memory.allocate_ram)
         monkeypatch.setattr(os, "open", refuse_direct)
         with closing(FileTier(layout, spares, CPU.simd, asynchronous=False)) as file:
-            assert all(slot_bytes(layout, e, file.stage(e)) == expected for e, expected in enumerate(file_bytes))
+            assert all(staged_bytes(layout, file, e) == expected for e, expected in enumerate(file_bytes))
     assert "page cache" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Between windows: shows the placement policy what happened, has its swaps made, and counts."""
 
+import time
 from dataclasses import asdict
 
 import numpy as np
@@ -10,6 +11,7 @@ from strata.policies.routing import TailSkip
 from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
 from strata.tiers.store import TieredStore
+from strata.tiers.trace import Recording
 
 
 class Tiering:
@@ -22,18 +24,36 @@ class Tiering:
         self._layer_starts = np.arange(0, self._tiers.size, store.layout.experts)[:, None, None]
         self._entries = np.zeros(len(Tier), np.int64)  # that each tier served
         self._counts = dict.fromkeys(("windows", "skipped", "lookahead_predictions", "misses", "foreseen"), 0)
-        self._keep, self._turn = getattr(placement, "keep", None), 0
+        self._keep, self._observe_prompt = (getattr(placement, name, None) for name in ("keep", "observe_prompt"))
+        self._turn, self._seconds = 0, 0.0
+        self.recording: Recording | None = None
         if begin := getattr(placement, "begin", None):
             begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes))
 
+    def begin_request(self) -> None:
+        self.finish()
+        if self.recording:
+            self.recording.begin_request()
+
+    def after_chunk(self, routed: NDArray[np.int32]) -> None:
+        """Of a prompt. Which of its reads are still in spare slots depends on the backend, so none is used."""
+        self._store.spares.forget()
+        if self.recording:
+            self.recording.add_chunk(routed)
+        if self._observe_prompt:
+            self._observe_prompt(routed)
+
     def before_window(self) -> None:
         """The policy is asked again as soon as its last swaps have landed, so none of its rules can starve."""
+        self._seconds -= time.perf_counter()
         self._mover.advance()
         if self._mover.idle:
             self._mover.start(self._placement.plan(self._tiers))
         self._turn = self._store.spares.turn
+        self._seconds += time.perf_counter()
 
     def after_window(self, routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
+        self._seconds -= time.perf_counter()
         experts = routed + self._layer_starts
         served = self._skip.served(experts, self._tiers)
         self._entries += np.bincount(self._tiers.take(served), minlength=len(Tier))
@@ -45,6 +65,9 @@ class Tiering:
         if self._keep and (read := self._store.spares.read_since(self._turn)).size:
             tiers = self._tiers if self._mover.idle else self._mover.settled_tiers()
             self._mover.start(self._keep(read[tiers.flat[read] == Tier.FILE], tiers))
+        if self.recording:
+            self.recording.add_window(routed, predicted)
+        self._seconds += time.perf_counter()
 
     def finish(self) -> None:
         """Waits for the moves in flight."""
@@ -57,6 +80,7 @@ class Tiering:
             **self._store.file.counters(),
             **asdict(self._mover.counts),
             "file_reads": self._store.file.reads + self._mover.counts.promotion_reads,
+            "tiering_ms": 1e3 * self._seconds,
         }
 
     def _score(self, experts: NDArray[np.int64], predicted: NDArray[np.int32]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.pack.pack import Pack
 from strata.pack.tensor import Tensor
@@ -36,27 +37,12 @@ def layer_experts(pack: Pack, prefix: str, experts: int, width: int, inner: int)
     return part(gate, 0, inner), part(up, 0, inner), down
 
 
-class ExpertLayout:
-    """An expert's index is `layer * experts + id`.
+class ExpertSizes:
+    """An expert's index is `layer * experts + id`. Sizes differ between layers, never within one."""
 
-    A slot holds the three matrices as the file does, each as far into a sector as it is there, so
-    that a direct read lands in place. Sizes differ between layers, never within one.
-    """
-
-    def __init__(self, parts: Sequence[Sequence[Part]], experts: int, used: int) -> None:
-        self.layers, self.experts, self.used = len(parts), experts, used
-        self.matrices = [[part.first for part in layer] for layer in parts]
-        self.paths = sorted({matrix.path for layer in self.matrices for matrix in layer})
-        self.extents = np.zeros((self.layers, experts, 3), EXTENT)
-        self.slot_bytes = np.zeros(self.layers, np.int64)
-        for layer, (extents, layer_parts) in enumerate(zip(self.extents, parts, strict=True)):
-            for extent, part in zip(extents.T, layer_parts, strict=True):
-                extent["file"] = self.paths.index(part.first.path)
-                extent["offset"] = part.first.offset + np.arange(experts) * part.stride
-                extent["bytes"] = part.first.nbytes
-                extent["place"] = self.slot_bytes[layer] + extent["offset"] % SECTOR
-                self.slot_bytes[layer] += (-(-part.first.nbytes // SECTOR) + 1) * SECTOR
-        self.expert_bytes = self.extents["bytes"][:, 0].sum(axis=1)  # [layers]
+    def __init__(self, experts: int, used: int, expert_bytes: NDArray[np.int64], slot_bytes: NDArray[np.int64]) -> None:
+        self.layers, self.experts, self.used = len(slot_bytes), experts, used
+        self.expert_bytes, self.slot_bytes = expert_bytes, slot_bytes  # [layers]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,3 +50,23 @@ class ExpertLayout:
 
     def slot_size(self, expert: int) -> int:
         return int(self.slot_bytes[expert // self.experts])
+
+
+class ExpertLayout(ExpertSizes):
+    """A slot holds the three matrices as the file does, each as far into a sector as it is there, so
+    that a direct read lands in place.
+    """
+
+    def __init__(self, parts: Sequence[Sequence[Part]], experts: int, used: int) -> None:
+        super().__init__(experts, used, np.zeros(len(parts), np.int64), np.zeros(len(parts), np.int64))
+        self.matrices = [[part.first for part in layer] for layer in parts]
+        self.paths = sorted({matrix.path for layer in self.matrices for matrix in layer})
+        self.extents = np.zeros((self.layers, experts, 3), EXTENT)
+        for layer, (extents, layer_parts) in enumerate(zip(self.extents, parts, strict=True)):
+            for extent, part in zip(extents.T, layer_parts, strict=True):
+                extent["file"] = self.paths.index(part.first.path)
+                extent["offset"] = part.first.offset + np.arange(experts) * part.stride
+                extent["bytes"] = part.first.nbytes
+                extent["place"] = self.slot_bytes[layer] + extent["offset"] % SECTOR
+                self.slot_bytes[layer] += (-(-part.first.nbytes // SECTOR) + 1) * SECTOR
+                self.expert_bytes[layer] += part.first.nbytes

@@ -43,6 +43,10 @@ def open_engine(job: Job, pack: Pack | None = None) -> Engine:
 
 
 def run_job(job: Job) -> dict[str, Any]:
+    if job.llamacpp_bin:
+        from strata.runner import llamacpp
+
+        return llamacpp.run_job(job)
     start = time.perf_counter()
     pack = Pack(Path(job.model_path))
     tokenizer = pack.tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 from strata.backends.shapes import has_sparse_attention
 from strata.engine.plan import Plan
 from strata.models.model import Model
-from strata.policies.lookahead import Lookahead
+from strata.policies.lookahead import Auto, Lookahead
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.runner.options import Options
@@ -19,11 +19,15 @@ _VARIABLES = {"STRATA_CACHE_DIR", "STRATA_LOCK_DIR"}  # beside those that are co
 def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: Model) -> Iterator[str]:
     """A warning for each."""
     in_use = {tier for tier in Tier if (plan.tiers == tier).any()}
-    for setting, why in [
-        *_placement(config, options, plan, in_use),
-        *_lookahead(options.policies.lookahead, plan, in_use),
-        *_memory(options, plan, in_use, model),
-    ]:
+    if options.llamacpp_bin:
+        idle = [(key, "llama.cpp has no such setting") for key in _beyond_llamacpp(config, options)]
+    else:
+        idle = [
+            *_placement(config, options, plan, in_use),
+            *_lookahead(options.policies.lookahead, plan, in_use),
+            *_memory(options, plan, in_use, model),
+        ]
+    for setting, why in idle:
         yield f"{setting} has no effect: {why}."
 
     sampling = config["sampling"]
@@ -31,6 +35,21 @@ def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: M
         yield "sampling.top_k and sampling.top_p have no effect while sampling.temperature is 0."
     for name in sorted(name for name in os.environ.keys() - _VARIABLES - config.keys() if name.startswith("STRATA_")):
         yield f"The environment variable {name} has no effect: strata does not know it."
+
+
+def _beyond_llamacpp(config: dict[str, Any], options: Options) -> list[str]:
+    wishes, policies = options.wishes, options.policies
+    changed = {
+        "STRATA_RAM_ADAPT": config["STRATA_RAM_ADAPT"],
+        "STRATA_ROUTE_TAIL_SKIP": wishes.skip.amount,
+        "STRATA_PIN_GUARD": wishes.pin_mode,
+        "tier": type(policies.placement) is not Adaptive or wishes.adapt_async,
+        "lookahead": policies.lookahead != Auto(),
+        "kv.resident": wishes.kv.resident,
+        "memory.pcie_share": wishes.pcie_share is not None,
+        "simd": wishes.simd,
+    }
+    return [key for key, differs in changed.items() if differs]
 
 
 def _placement(config: dict[str, Any], options: Options, plan: Plan, in_use: set[Tier]) -> Iterator[tuple[str, str]]:

@@ -69,6 +69,10 @@ def rehost(job: Job, machine: Machine) -> Job:
 
 
 def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machine) -> _Draft:
+    if options.llamacpp_bin:
+        from strata.runner.llamacpp import check_build
+
+        check_build(options.llamacpp_bin)
     workload = arm.config["workload"]
     prompts = encode_requests(options.requests, pack)
     new_tokens = max(workload["max_tokens"], workload["warmup_tokens"])
@@ -120,7 +124,7 @@ def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
     plan = replace(draft.plan, settings=settings)
     _log.info(str(plan))
     check_premise(job.premise, plan.tiers)
-    skips = bool(settings.skip_rank) and bool((plan.tiers != Tier.VRAM).any())
+    skips = bool(settings.skip_rank) and not job.llamacpp_bin and bool((plan.tiers != Tier.VRAM).any())
     idle = idle_settings(draft.arm.config, draft.options, plan, draft.model)
     return replace(
         job,

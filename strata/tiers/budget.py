@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
-from strata.pack.experts import ExpertLayout
+from strata.pack.experts import ExpertSizes
 from strata.tiers.residency import Tier
 
 _AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z%]*)\s*")
@@ -56,7 +56,7 @@ class Budget:
     def __str__(self) -> str:
         return f"{self.amount / 2**20:.10g}MiB" if self.unit == "bytes" else f"{self.amount:.10g}{self.unit}"
 
-    def take(self, layers: NDArray[np.intp], layout: ExpertLayout) -> int:
+    def take(self, layers: NDArray[np.intp], layout: ExpertSizes) -> int:
         """How many experts fit, when they come from these layers in this order."""
         if self.unit == "slots":
             return min(int(self.amount), len(layers))
@@ -67,7 +67,7 @@ class Budget:
         return int(np.searchsorted(np.cumsum(costs[layers]), limit, side="right"))
 
 
-def start_tiers(layout: ExpertLayout, ranking: NDArray[np.intp], vram: Budget, ram: Budget) -> NDArray[np.uint8]:
+def start_tiers(layout: ExpertSizes, ranking: NDArray[np.intp], vram: Budget, ram: Budget) -> NDArray[np.uint8]:
     """[layers, experts] tiers: the hottest experts that fit go to VRAM, the next to RAM."""
     tiers = np.full(layout.shape, Tier.FILE, np.uint8)
     for tier, budget in [(Tier.VRAM, vram), (Tier.RAM, ram)]:
@@ -77,6 +77,6 @@ def start_tiers(layout: ExpertLayout, ranking: NDArray[np.intp], vram: Budget, r
     return tiers
 
 
-def tier_bytes(layout: ExpertLayout, tiers: NDArray[np.uint8], tier: Tier) -> int:
+def tier_bytes(layout: ExpertSizes, tiers: NDArray[np.uint8], tier: Tier) -> int:
     """Of that tier's slots."""
     return int((tiers == tier).sum(axis=1) @ layout.slot_bytes)

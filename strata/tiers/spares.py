@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.pack.experts import ExpertLayout
+from strata.pack.experts import ExpertSizes
 
 READ_SPARES, _LEAST = 32, 12
 BACKGROUND_LODGINGS = 96  # a whole round of the adaptive rule
@@ -14,7 +14,7 @@ BACKGROUND_LODGINGS = 96  # a whole round of the adaptive rule
 _SPARE = np.dtype([(name, np.int64) for name in ("slot", "bytes", "holds", "turn", "state", "parts_left")])
 
 
-def _sizes(layout: ExpertLayout, total: int) -> list[int]:
+def _sizes(layout: ExpertSizes, total: int) -> list[int]:
     """The size of each slot. The sizes share `total` by their number of layers, with a floor for each."""
     sizes, layers = np.unique(layout.slot_bytes, return_counts=True)
     counts = np.clip(total * layers // layout.layers, min(total, _LEAST), layers * layout.experts)
@@ -22,14 +22,14 @@ def _sizes(layout: ExpertLayout, total: int) -> list[int]:
     return each
 
 
-def spare_bytes(layout: ExpertLayout, lodgings: int) -> int:
+def spare_bytes(layout: ExpertSizes, lodgings: int) -> int:
     return sum(_sizes(layout, READ_SPARES)) + sum(_sizes(layout, lodgings))
 
 
 class Spares:
     """Slots that a pass reads its misses into, and lodgings, which hold an expert in the middle of a move."""
 
-    def __init__(self, layout: ExpertLayout, lodgings: int, carve: Callable[[int], int]) -> None:
+    def __init__(self, layout: ExpertSizes, lodgings: int, carve: Callable[[int], int]) -> None:
         sizes = _sizes(layout, READ_SPARES)
         self.table = np.zeros(len(sizes), _SPARE)
         self.table["slot"], self.table["bytes"], self.table["holds"] = list(map(carve, sizes)), sizes, -1
@@ -47,6 +47,9 @@ class Spares:
         """The experts read after that turn and still held, oldest first."""
         recent = np.flatnonzero(self._turns > turn)
         return self._holds[recent[np.argsort(self._turns[recent])]]
+
+    def forget(self) -> None:
+        self._holds[:], self._turns[:] = -1, 0
 
     def holds(self, expert: int) -> bool:
         return bool((self._holds == expert).any())

@@ -1,0 +1,147 @@
+"""A run's routing, as a file that can be replayed with no model. docs/file-formats.md describes it."""
+
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import StrataError
+from strata.pack.experts import ExpertSizes
+from strata.paths import replacing
+
+FORMAT = 1
+_MAX_BYTES = 8 << 30  # unpacked: about two million tokens of the largest model
+
+Ids = NDArray[np.int16]  # [layers, tokens, used], best first
+
+
+@dataclass
+class TracedRequest:
+    chunks: list[Ids] = field(default_factory=list)
+    windows: list[Ids] = field(default_factory=list)
+    predictions: list[Ids] = field(default_factory=list)  # one for each window, or none at all
+    name: str = ""
+    seed: int = 0
+    decode_tokens: int = 0  # that its windows yielded
+    measured: bool = False  # the warm-up is not
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.requests: list[TracedRequest] = []
+
+    def begin_request(self) -> None:
+        self.requests.append(TracedRequest())
+
+    def add_chunk(self, routed: NDArray[np.int32]) -> None:
+        self.requests[-1].chunks.append(routed.astype(np.int16))
+
+    def add_window(self, routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
+        self.requests[-1].windows.append(routed.astype(np.int16))
+        if predicted is not None:
+            self.requests[-1].predictions.append(predicted.astype(np.int16))
+
+
+@dataclass(frozen=True)
+class Trace:
+    sizes: ExpertSizes
+    ranking: NDArray[np.intp]  # the profile that the run started from
+    requests: list[TracedRequest]
+    run: dict[str, Any]  # the model, the budgets and the measured rates
+
+    def save(self, path: Path) -> None:
+        def joined(passes: list[Ids]) -> Ids:
+            none = np.zeros((self.sizes.layers, 0, self.sizes.used), np.int16)
+            return np.concatenate([none, *passes], axis=1)
+
+        chunks, windows, predictions = (
+            [ids for request in self.requests for ids in getattr(request, kind)]
+            for kind in ("chunks", "windows", "predictions")
+        )
+        requests = [
+            {key: len(value) if isinstance(value, list) else value for key, value in vars(request).items()}
+            for request in self.requests
+        ]
+        header = {"format": FORMAT, "experts": self.sizes.experts, "requests": requests, "run": self.run}
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.savez_compressed(
+                file,
+                header=np.frombuffer(json.dumps(header).encode(), np.uint8),
+                expert_bytes=self.sizes.expert_bytes,
+                slot_bytes=self.sizes.slot_bytes,
+                ranking=self.ranking.astype(np.int32),
+                chunk_tokens=np.array([ids.shape[1] for ids in chunks], np.int32),
+                window_tokens=np.array([ids.shape[1] for ids in windows], np.int32),
+                prompt_routed=joined(chunks),
+                routed=joined(windows),
+                predicted=joined(predictions),
+            )
+
+    @staticmethod
+    def load(path: Path) -> "Trace":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                _require(sum(entry.file_size for entry in archive.infolist()) <= _MAX_BYTES, "it is too large")
+            with np.load(path, allow_pickle=False) as arrays:
+                header = json.loads(arrays["header"].tobytes())
+                if (found := header["format"]) != FORMAT:
+                    raise StrataError(f"{path} has format {found}, and this strata reads {FORMAT}. Upgrade strata.")
+                return _parse(header, dict(arrays))
+        except OSError as error:
+            raise StrataError(f"Cannot read the trace {path}: {error.strerror or error}.") from error
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            EOFError,
+            MemoryError,
+            RuntimeError,
+            zipfile.error,
+            zlib.error,
+        ) as error:
+            raise StrataError(f"{path} is not a whole trace ({error}). `trace=true` records one.") from error
+
+
+def _parse(header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Trace:
+    _require(all(array.dtype.kind in "iu" for array in arrays.values()), "it has an array that is not of integers")
+    experts, (layers, _, used) = int(header["experts"]), arrays["routed"].shape
+    expert_bytes, slot_bytes, ranking = (
+        arrays[key].astype(np.int64) for key in ("expert_bytes", "slot_bytes", "ranking")
+    )
+    _require(expert_bytes.shape == slot_bytes.shape == (layers,) and 0 < used <= experts, "its sizes disagree")
+    _require(bool(expert_bytes.min() > 0 and (slot_bytes >= expert_bytes).all()), "an expert has no size")
+    _require(ranking.shape == (layers * experts,), "its ranking has the wrong length")
+    _require(np.array_equal(np.sort(ranking), np.arange(ranking.size)), "its ranking is no order of the experts")
+
+    def passes(key: str, widths: NDArray[np.int32], least: int = 0) -> list[Ids]:
+        ids = arrays[key]
+        _require(ids.shape == (layers, widths.sum(), used) and widths.min(initial=1) > 0, f"{key} has the wrong shape")
+        _require(least <= ids.min(initial=0) and ids.max(initial=0) < experts, f"{key} names an unknown expert")
+        return np.split(ids, np.cumsum(widths), axis=1)[:-1]
+
+    widths = arrays["window_tokens"]
+    by_kind = {
+        "chunks": passes("prompt_routed", arrays["chunk_tokens"]),
+        "windows": passes("routed", widths),
+        "predictions": passes("predicted", widths, least=-1) if arrays["predicted"].size else [],
+    }
+    requests, taken = [], dict.fromkeys(by_kind, 0)
+    for entry in header["requests"]:
+        _require(entry["predictions"] == entry["windows"] * bool(by_kind["predictions"]), "predictions are missing")
+        _require(0 <= entry["windows"] <= entry["decode_tokens"] and entry["chunks"] >= 0, "its counts disagree")
+        own = {kind: all[taken[kind] : taken[kind] + entry[kind]] for kind, all in by_kind.items()}
+        taken = {kind: count + entry[kind] for kind, count in taken.items()}
+        facts = str(entry["name"]), int(entry["seed"]), int(entry["decode_tokens"]), bool(entry["measured"])
+        requests.append(TracedRequest(own["chunks"], own["windows"], own["predictions"], *facts))
+    _require(taken == {kind: len(all) for kind, all in by_kind.items()}, "its requests and its windows disagree")
+    return Trace(ExpertSizes(experts, used, expert_bytes, slot_bytes), ranking, requests, dict(header["run"]))
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
