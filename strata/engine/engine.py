@@ -1,84 +1,133 @@
 """A loaded model, and the loop that generates with it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.ops import Activation, Ops, Output, Program
-from strata.backends.shapes import MAX_WINDOW
+from strata.backends.ops import Output, Program
+from strata.backends.shapes import AttentionShape, shapes_in
 from strata.engine.loading import Policies, load
+from strata.engine.mtp_drafter import MtpDrafter
+from strata.engine.passes import Passes
+from strata.engine.prompt_cache import CheckpointCache, NoCache, PrefixCache
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
+from strata.engine.speculator import Speculator
 from strata.errors import StrataError
 from strata.models.model import Model
+from strata.models.mtp import MtpHead
+from strata.policies.speculation import Plain
+
+OnProgress = Callable[[int, int], None]  # (position, the prompt's length): before the first chunk, and after each
 
 
 class Engine:
     """One sequence at a time. `position` tokens of it are in the KV cache."""
 
-    def __init__(self, model: Model, settings: Settings, ranking: NDArray[np.intp], policies: Policies) -> None:
-        """`ranking` has the experts hottest first, and fills the budgets."""
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        ranking: NDArray[np.intp],
+        policies: Policies,
+        head: MtpHead | None = None,
+        end_ids: Collection[int] = (),
+    ) -> None:
+        """`ranking` has the experts hottest first, and fills the budgets. `end_ids` show the prompt cache turns."""
         self._model, self._settings = model, settings
+        chunk = min(settings.chunk, settings.max_context)
         with ExitStack() as resources:
             loaded = load(model, settings, ranking, policies, resources)
-            self._backend, self._network = loaded.backend, loaded.network
-            self.store, self.tiering, self.decisions = loaded.store, loaded.tiering, loaded.decisions
-            self._windows = {1: self._backend.record(self._all_logits, 1, steered=True)}
-            # Recording compiles and allocates. These widths cover every kernel, so no prompt is timed with that.
-            widths = sorted({MAX_WINDOW // 2, MAX_WINDOW, min(settings.chunk, settings.max_context)})
-            self._chunks = {width: self._backend.record(self._last_logits, width) for width in widths}
+            self._backend = backend = loaded.backend
+            self.store, self.tiering = loaded.store, loaded.tiering
+            self._drafter = MtpDrafter(head, backend, settings.max_context, chunk) if head else None
+            self.speculator = Speculator(getattr(policies, "speculation", Plain()), self._drafter)
+            self._passes = Passes(backend, loaded.network, self._drafter, self.speculator.policy.widest, chunk)
             self._resources = resources.pop_all()
+        self.decisions = loaded.decisions | {"speculation": self.speculator.decision}
+        self._cache = NoCache()
+        if settings.prompt_cache:
+            rewinds = not head and all(isinstance(shape, AttentionShape) for shape in shapes_in(model.network))
+            self._cache = PrefixCache() if rewinds else CheckpointCache(backend, end_ids)
         self.position = 0
+        self.reused = 0  # tokens of the last prompt that the cache spared
+        self._last_pass: Sequence[int] = ()
 
     def generate(
-        self, prompt: Sequence[int], max_tokens: int, sampler: Sampler, seed: int, end_ids: Collection[int] = ()
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        sampler: Sampler,
+        seed: int,
+        end_ids: Collection[int] = (),
+        on_progress: OnProgress = lambda position, total: None,
+        keep_state: bool = True,
     ) -> Iterator[int]:
-        """Starts a new sequence and yields its tokens, an end token included. Placement carries over."""
-        self.position = 0
-        logits = self.prefill(prompt)
-        for left in reversed(range(max_tokens)):
-            token = sampler.pick(logits, seed, self.position)
-            yield token
-            if token in end_ids or not left:
-                break
-            [logits] = self.window([token])
-            self.commit(1)
+        """Starts a new sequence and yields its tokens, an end token included. Placement carries over.
+
+        To stop early, drop the generator or raise from `on_progress`. `keep_state` is for the prompt cache.
+        """
+        logits = self._read_prompt(prompt, on_progress, keep_state)
+        tokens = [sampler.pick(logits, seed, self.position)][:max_tokens]
+        self.speculator.policy.begin([*prompt, *tokens])
+        yield from tokens
+        left = max_tokens - len(tokens)
+        while left and tokens[-1] not in end_ids:
+            room = min(left, self._settings.max_context - self.position)
+            window = self.speculator.draft(tokens[-1], self.position, room)
+            tokens = self._verify(window, sampler, seed, end_ids)
+            self.commit(len(tokens))
+            self.speculator.adapt(window, tokens)
+            yield from tokens
+            left -= len(tokens)
         self.store.file.check_unchanged()
 
     def prefill(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Appends the tokens, and returns the logits that follow the last."""
-        *_, last = self.prefill_chunks(tokens)
-        logits: NDArray[np.float32] = last.values[0]
+        for output in self.prefill_chunks(tokens):
+            logits: NDArray[np.float32] = output.values[0]
         return logits
 
-    def prefill_chunks(self, tokens: Sequence[int]) -> Iterator[Output]:
-        self._check(tokens)
+    def prefill_chunks(self, tokens: Sequence[int], breaks: Sequence[int] = ()) -> Iterator[Output]:
+        """No chunk spans one of the positions in `breaks`."""
+        self._check(tokens, self.position)
         self.tiering.finish()
-        for first in range(0, len(tokens), self._settings.chunk):
-            chunk = tokens[first : first + self._settings.chunk]
-            program = self._chunks.get(len(chunk)) or self._backend.record(self._last_logits, len(chunk))
-            output = program(chunk, self.position)
-            self.commit(len(chunk))
-            yield output
+        for start, end in pairwise([0, *(at - self.position for at in breaks), len(tokens)]):
+            for first in range(start, end, self._settings.chunk):
+                chunk = tokens[first : min(first + self._settings.chunk, end)]
+                values, routed, _ = self._run(self._passes.chunk(len(chunk)), chunk)
+                output = Output(values.copy(), routed.copy())  # the drafter's commit is another pass
+                self.commit(len(chunk))
+                yield output
 
     def window(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """One decode pass: [tokens, vocabulary] logits, valid until the next pass. Only `commit` keeps the tokens."""
-        self._check(tokens)
+        """One decode pass: [tokens, vocabulary] logits, valid until the next pass or `commit`, which keeps tokens."""
+        self._check(tokens, self.position)
         self.tiering.before_window()
-        logits, routed, predicted = self._window_program(len(tokens))(tokens, self.position)
+        logits, routed, predicted = self._run(self._passes.window(len(tokens)), tokens)
         self.tiering.after_window(routed, predicted)
         return logits
 
     def commit(self, count: int) -> None:
         """Keeps the first `count` tokens of the last pass. The next pass overwrites the others."""
+        kept = self._last_pass[:count]
+        if self._drafter:
+            self._drafter.commit(kept, self.position)
+        self._cache.extend(kept, self.position)
         self.position += count
+
+    def forget(self) -> None:
+        """Empties the prompt cache."""
+        self._cache.forget(0)
+        self.position = 0
 
     def counters(self) -> dict[str, float]:
         """Running totals. The difference of two readings describes the work between them."""
-        return self.tiering.counters() | self._backend.counters()
+        return self.tiering.counters() | self._backend.counters() | self.speculator.counts
 
     def close(self) -> None:
         self._resources.close()
@@ -89,21 +138,34 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _window_program(self, width: int) -> Program:
-        assert width <= MAX_WINDOW
-        if width not in self._windows:
-            self._windows[width] = self._backend.record(self._all_logits, width, steered=True)
-        return self._windows[width]
+    def _read_prompt(self, prompt: Sequence[int], on_progress: OnProgress, keep_state: bool) -> NDArray[np.float32]:
+        self._check(prompt, 0)
+        self.reused, landmarks = self._cache.resume(prompt, self.position, keep_state)
+        self.position = self.reused
+        on_progress(self.position, len(prompt))
+        for output in self.prefill_chunks(prompt[self.position :], landmarks):
+            logits: NDArray[np.float32] = output.values[0]
+            self._cache.after_chunk(self.position)
+            on_progress(self.position, len(prompt))
+        return logits
 
-    def _all_logits(self, ops: Ops) -> Activation:
-        return self._network.head(ops, self._network.trunk(ops))
+    def _verify(self, window: list[int], sampler: Sampler, seed: int, end_ids: Collection[int]) -> list[int]:
+        """Samples as plain decoding would, for as long as each sample is the draft that the next row has seen."""
+        tokens: list[int] = []
+        for logits, draft in zip(self.window(window), [*window[1:], None], strict=True):
+            tokens.append(sampler.pick(logits, seed, self.position + len(tokens) + 1))
+            if tokens[-1] != draft or tokens[-1] in end_ids:
+                break
+        return tokens
 
-    def _last_logits(self, ops: Ops) -> Activation:
-        return self._network.head(ops, ops.last(self._network.trunk(ops)))
+    def _run(self, program: Program, tokens: Sequence[int]) -> Output:
+        self._cache.forget(self.position)
+        self._last_pass = tokens
+        return program(tokens, self.position)
 
-    def _check(self, tokens: Sequence[int]) -> None:
+    def _check(self, tokens: Sequence[int], position: int) -> None:
         check_tokens(tokens, self._model.vocabulary)
-        if self.position + len(tokens) > self._settings.max_context:
+        if position + len(tokens) > self._settings.max_context:
             raise StrataError(f"The sequence has outgrown kv.max_context={self._settings.max_context}. Raise it.")
 
 

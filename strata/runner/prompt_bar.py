@@ -1,0 +1,53 @@
+"""The progress bar of a long prompt."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from strata.engine.engine import OnProgress
+
+TERMINAL_VARIABLE = "STRATA_TERMINAL_FD"  # how a sweep hands its standard error to a child, whose own is a log
+_LONG_PROMPT = 2048  # tokens
+
+
+@contextmanager
+def prompt_bar(name: str, tokens: int) -> Iterator[OnProgress]:
+    """No thread draws it, since one would take a core from the work being timed."""
+    if tokens < _LONG_PROMPT:
+        yield lambda position, total: None
+        return
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    bar = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(file=_terminal()),
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = bar.add_task(f"Reading the prompt {name}".replace("[", r"\["), total=tokens)
+
+    def show(position: int, total: int) -> None:
+        with suppress(OSError):  # a terminal that has gone must not cost the result
+            bar.start()
+            bar.console.show_cursor()  # a process that is killed could not bring it back
+            bar.update(task, completed=position, refresh=True)
+            if position == total:
+                bar.stop()
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            with suppress(OSError):
+                bar.stop()
+
+
+def _terminal() -> TextIO:
+    descriptor = os.environ.get(TERMINAL_VARIABLE)
+    return open(int(descriptor), "w", errors="replace", closefd=False) if descriptor else sys.stderr
