@@ -1,5 +1,6 @@
 """Made-up sweeps, with known figures, for the report and the tracker."""
 
+import itertools
 from dataclasses import replace
 from functools import cache
 
@@ -8,7 +9,7 @@ import numpy as np
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
 from strata.runner.comparison import compare
-from strata.runner.compose import compose_request
+from strata.runner.compose import Arm, compose_request
 from strata.runner.findings import Findings
 from strata.runner.folder import Sweep
 from strata.runner.job import Job
@@ -93,3 +94,18 @@ def results_of(sweep, speeds, rounds=3, **result):
 def findings_of(folder, sweep, results, warnings=()):
     folder.mkdir(parents=True, exist_ok=True)
     return Findings(folder, sweep, results, compare(sweep, results), list(warnings))
+
+
+def replay_of(folder, policies, budgets):
+    """Policy number n makes n + 2 times the fewest reads."""
+    arms, results = [], []
+    for (number, policy), gib in itertools.product(enumerate(policies), budgets):
+        name, config, fewest = f"tier={policy},memory.ram={gib}GiB", default_arm().config, 64 / gib
+        arms.append(Arm(name, config | {"tier": policy, "memory": config["memory"] | {"ram": f"{gib}GiB"}}, {}))
+        metrics = {"estimated_tok_s": 30.0 + gib, "file_reads_per_token": fewest * (number + 2), "decode_tokens": 64}
+        metrics |= {"optimal_reads_per_token": fewest, "ram_mib": 1024 * gib}
+        timed = result_for(name, 0, 30 + gib, answer_hash=None, decisions={"engine": "replay"}, speed_over_time=[])
+        timeline = [{key: point[key] for key in point.keys() - {"tok_s"}} for point in timed.timeline]
+        requests = [{"name": request["name"], "seed": 101, "metrics": metrics} for request in timed.requests]
+        results.append(replace(timed, metrics=metrics, timeline=timeline, requests=requests))
+    return findings_of(folder, Sweep([], 1, arms, {arm.name: job_for() for arm in arms}), results)

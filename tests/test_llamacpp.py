@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given
@@ -27,8 +28,8 @@ from strata.runner.llamacpp.flags import Candidate, candidates, common_flags
 from strata.runner.llamacpp.server import Server
 from strata.runner.llamacpp.trials import fastest
 from strata.runner.prepare import prepare
-from strata.tiers.budget import Budget
-from tests.models import tiers_for, tiny_model
+from strata.tiers.budget import Budget, start_tiers
+from tests.models import tiny_model
 from tests.sweeps import job_for
 
 PROGRAM = Path(shutil.which("llama-server") or "absent")
@@ -45,7 +46,10 @@ def layout(mixed_file):
 
 def choices(build, layout, device, vram, ram):
     settings = Settings(device, vram=Budget.parse(vram, "vram"), ram=Budget.parse(ram, "ram"))
-    return candidates(build, job_for(settings=settings), layout, tiers_for(layout, vram, ram))
+    tiers = start_tiers(
+        layout, np.random.default_rng(1).permutation(np.prod(layout.shape)), settings.vram, settings.ram
+    )
+    return candidates(build, job_for(settings=settings), layout, tiers)
 
 
 def test_help_and_devices_are_read_as_llamacpp_lays_them_out():

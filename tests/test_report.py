@@ -20,7 +20,7 @@ from strata.runner.report import series, write_report
 from strata.runner.report.labels import arm_label, width
 from strata.runner.results import Result
 from strata.runner.summary import as_markdown, show_summary
-from tests.sweeps import findings_of, result_for, results_of, sweep_of
+from tests.sweeps import findings_of, replay_of, result_for, results_of, sweep_of
 
 PLOTS = {"arms", "prompts", "conversation", "token_time", "residency"}
 MARKUP = '<script>alert(1)</script> $\\frac{a$ `|` *b* [red]c</b> "東京" {{ 7 * 7 }}'
@@ -205,3 +205,14 @@ def test_any_name_stays_text_in_markdown_and_fits_a_plot(tmp_path_factory, text)
     assert page.tags <= {"p", "code", "strong", "ul", "li", "table", "thead", "tbody", "tr", "th", "td"}
     lines = arm_label(findings.arms[0], 44).split("\n")
     assert len(lines) <= 4 and max(map(width, lines)) <= 45
+
+
+@pytest.mark.parametrize(("budgets", "axis"), [([16], "file reads/token"), ([32, 16], "RAM for experts, GiB")])
+def test_replayed_arms_show_their_distance_from_the_optimum_and_get_no_verdict(tmp_path, budgets, axis):
+    findings = replay_of(tmp_path, ["lru", "static"], budgets)
+    headers, *rows = report_of(findings).rows[: 1 + len(findings.arms)]
+    assert headers == ["arm", "runs", "estimated tok/s", "file reads/token", "fewest possible", "reads/fewest"]
+    assert rows[-1][1:] == ["1", "46.0", "12.0", "4.0", "3.00x"] and "(replay, estimated)" in rows[-1][0]
+    assert {path.stem for path in tmp_path.glob("plots/*")} == {"reads", "conversation", "residency"}
+    words = words_of(findings, "reads")
+    assert {axis, "the optimum"} <= set(words) and sum("tier=lru" in word for word in words) == 1

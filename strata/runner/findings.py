@@ -14,7 +14,7 @@ from strata.runner.folder import Sweep
 from strata.runner.job import Job
 from strata.runner.results import Result
 
-_COLOURS = (
+COLOURS = (
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555"),  # colour-blind safe
     *("#6a3d9a", "#8c564b", "#a6d854", "#c51b7d", "#17becf", "#6b6b00", "#fb9a99", "#b3b3b3"),
 )
@@ -40,14 +40,26 @@ class ArmFindings:
         return self.comparison.verdict == "baseline"
 
     @property
-    def verdict(self) -> str:
-        """Or why it has none."""
-        return self.comparison.verdict if self.finished else self.results[-1].status if self.results else "not run"
+    def is_replay(self) -> bool:
+        """Whether it went over a routing trace, with no model and no clock."""
+        return any(result.decisions.get("engine") == "replay" for result in self.finished)
+
+    @property
+    def verdict(self) -> str | None:
+        """Or why it has none. An estimate gets none."""
+        if not self.finished:
+            return self.results[-1].status if self.results else "not run"
+        return None if self.is_replay else self.comparison.verdict
 
     @property
     def marks(self) -> str:
         """What must stand beside its figures."""
-        return " (synthetic)" * self.comparison.synthetic + " (lossy)" * self.comparison.lossy
+        marks = {
+            "synthetic": self.comparison.synthetic,
+            "lossy": self.comparison.lossy,
+            "replay, estimated": self.is_replay,
+        }
+        return "".join(f" ({mark})" for mark, applies in marks.items() if applies)
 
     @property
     def label(self) -> str:
@@ -130,7 +142,7 @@ class Findings:
 
 
 def colour_of(sweep: Sweep, arm: Arm) -> str:
-    return _COLOURS[sweep.arms.index(arm) % len(_COLOURS)]
+    return COLOURS[sweep.arms.index(arm) % len(COLOURS)]
 
 
 def medians(records: Iterable[dict[str, float]]) -> dict[str, float]:

@@ -25,7 +25,7 @@ def show_summary(findings: Findings) -> None:
     if len(findings.arms) > 1:
         shown.append(tables.verdicts(findings))
     for table in shown:
-        if table.rows:
+        if table.rows and table.headers:
             console.print(_rich(table))
     for warning in findings.warnings:
         console.print(Text(f"Warning: {one_line(warning)}"), soft_wrap=True)

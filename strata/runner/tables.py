@@ -42,19 +42,39 @@ def _interval(arm: ArmFindings) -> str:
 
 
 def _answers(arm: ArmFindings) -> str:
-    if not arm.finished or arm.is_baseline:
+    if not arm.finished or arm.is_baseline or arm.is_replay:
         return ABSENT
     if arm.comparison.same_answer is None:
         return "forced" if arm.job and arm.job.forced and not arm.job.llamacpp_bin else ABSENT
     return "same" if arm.comparison.same_answer else "differ"
 
 
-_DECODE: Columns = {"runs": lambda arm: str(len(arm.finished)), "decode tok/s": _metric("decode_tok_s")}
-_COSTS: Columns = {"prompt tok/s": _metric("prompt_tok_s"), "file reads/token": _metric("file_reads_per_token")}
+def _over_optimum(arm: ArmFindings) -> str:
+    reads, fewest = arm.metrics.get("file_reads_per_token"), arm.metrics.get("optimal_reads_per_token")
+    return figure(reads / fewest if reads is not None and fewest else None, ".2f", "x")
+
+
+_DECODE: Columns = {
+    "runs": lambda arm: str(len(arm.finished)),
+    "decode tok/s": _metric("decode_tok_s"),
+    "estimated tok/s": _metric("estimated_tok_s"),
+}
+_COSTS: Columns = {
+    "prompt tok/s": _metric("prompt_tok_s"),
+    "file reads/token": _metric("file_reads_per_token"),
+    "fewest possible": _metric("optimal_reads_per_token"),
+    "reads/fewest": _over_optimum,
+}
+_REQUEST_METRICS = {
+    "decode tok/s": "decode_tok_s",
+    "estimated tok/s": "estimated_tok_s",
+    "first token ms": "first_token_ms",
+    "file reads/token": "file_reads_per_token",
+}
 _VERDICT: Columns = {
     "ratio": lambda arm: figure(arm.comparison.ratio, ".3f", "x"),
     "95% interval": _interval,
-    "verdict": lambda arm: arm.verdict,
+    "verdict": lambda arm: arm.verdict or ABSENT,
     "answers": _answers,
     "KL": lambda arm: figure(arm.comparison.kl_divergence, ".3g"),
     "top-1": lambda arm: figure(arm.comparison.top1_agreement, ".1%"),
@@ -74,25 +94,28 @@ def overview(findings: Findings) -> Table:
 
 
 def by_request(findings: Findings) -> Table:
-    metrics = ("decode_tok_s", "first_token_ms", "file_reads_per_token")
+    requests = [(arm, name, medians) for arm in findings.arms for name, medians in arm.request_metrics.items()]
+    kept = {header: key for header, key in _REQUEST_METRICS.items() if any(key in medians for *_, medians in requests)}
     rows = [
-        Row(arm, [one_line(name), *(figure(medians.get(metric)) for metric in metrics)])
-        for arm in findings.arms
-        for name, medians in arm.request_metrics.items()
+        Row(arm, [one_line(name), *(figure(medians.get(key)) for key in kept.values())])
+        for arm, name, medians in requests
     ]
-    return Table(["request", "decode tok/s", "first token ms", "file reads/token"], rows)
+    return Table(["request", *kept], rows)
 
 
 def notes(findings: Findings) -> list[str]:
     """How to read the overview."""
-    compared = [arm.comparison for arm in findings.arms if not arm.is_baseline]
+    compared = [arm.comparison for arm in findings.arms if not (arm.is_baseline or arm.is_replay)]
     sentences = {
-        "Speeds are medians over fresh processes.": True,
+        "Speeds are medians over fresh processes.": not all(arm.is_replay for arm in findings.arms),
         "Ratios are of decode speed, paired within rounds, and unclear if the interval includes 1.": compared,
-        "Each arm is compared with the baseline of its own group.": len(findings.groups) > 1,
+        "Each arm is compared with the baseline of its own group.": compared and len(findings.groups) > 1,
         "An interval needs two rounds.": any(each.rounds_paired == 1 for each in compared),
         "KL (in nats per token) and top-1 agreement are on the same tokens, against the baseline or, if that is lossy "
         "too, the first arm that is not.": any(each.kl_divergence is not None for each in findings.comparisons),
+        "Replay: reads are counted on a recorded routing trace, and speed is estimated, not measured.": any(
+            arm.is_replay for arm in findings.arms
+        ),
         "Synthetic: the model has random weights and scripted routing, so its text means nothing.": any(
             each.synthetic for each in findings.comparisons
         ),
@@ -126,6 +149,7 @@ def setup(findings: Findings) -> list[tuple[str, str]]:
         f"{'' if job.ignore_eos else 'up to '}{_count(job.max_tokens, 'token')} each, "
         + (f"temperature {job.sampler.temperature:g}" if job.sampler.temperature else "greedy")
         for job in jobs
+        if job.prompts
     )
     lines: dict[str, Iterable[str]] = {
         "Model": (Path(job.model_path).name + " (synthetic)" * job.synthetic for job in jobs),

@@ -149,7 +149,7 @@ class Tracker:
         is_whole = False
         with self._tolerating_the_store():  # a store may refuse one run's files, and take all else
             self._log(run, points, ended, {"arm": arm.name, "repeat": result.repeat, **run_fields.params(sweep, arm)})
-            if result.requests:
+            if any("text" in request for request in result.requests):
                 answers = (f"[{r['name']}, seed {r['seed']}]\n{r['text']}\n" for r in result.requests)
                 self._client.log_text(id, "\n".join(answers), "answers.txt")
             if result.log and (log := folder / result.log).is_file() and log.stat().st_size:

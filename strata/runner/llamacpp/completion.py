@@ -33,7 +33,7 @@ def ask(server: Server, job: Job, prompt: list[int], seed: int, length: int | No
             "prompt": prompt,
             "n_predict": length or job.max_tokens,
             "ignore_eos": job.ignore_eos or length is not None,
-            "cache_prompt": False,
+            "cache_prompt": job.settings.prompt_cache,
             "return_tokens": True,
             "response_fields": ["tokens", "timings"],
             "chat_parser": _NO_PARSER,

@@ -42,8 +42,11 @@ def common_flags(build: Build, job: Job) -> Flags:
         flags |= {"--device": build.gpus[0], "--gpu-layers": "999"}
     else:
         raise StrataError(f"{build.program} finds no GPU. Give engine.bin a CUDA build, or set device=cpu.")
-    # `fit` would move what the budgets have placed, and the other two copy state that no request here reuses.
-    optional: Flags = {"--fit": "off", "--cache-ram": "0", "--ctx-checkpoints": "0", "--offline": None}
+    if settings.kv.dtype == "int8":
+        flags |= {"--cache-type-k": "q8_0", "--cache-type-v": "q8_0"}
+    optional: Flags = {"--fit": "off", "--offline": None}  # `fit` would move what the budgets have placed
+    if not settings.prompt_cache:
+        optional |= {"--cache-ram": "0", "--ctx-checkpoints": "0"}  # or it copies state that no request reuses
     return flags | {flag: value for flag, value in optional.items() if flag in build.help}
 
 
@@ -51,7 +54,8 @@ def candidates(build: Build, job: Job, layout: ExpertLayout, tiers: NDArray[np.u
     """The likeliest first. `tiers` is where strata would start with the same budgets."""
     if job.settings.device != "cuda":
         warnings = _beyond_ram(layout, layout.layers) if (tiers == Tier.FILE).any() else []
-        return [Candidate({"--flash-attn": mode}, warnings) for mode in ("on", "off")]
+        modes = ("on",) if job.settings.kv.dtype == "int8" else ("on", "off")  # a quantised cache needs it
+        return [Candidate({"--flash-attn": mode}, warnings) for mode in modes]
     if (tiers == Tier.VRAM).all():
         return [Candidate({}, [])]
 

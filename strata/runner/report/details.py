@@ -59,7 +59,7 @@ def rounds(findings: Findings) -> Facts:
 def answers(findings: Findings) -> dict[tuple[str, int], list[Answer]]:
     """By request and seed, each different answer once."""
     found: dict[tuple[str, int], dict[tuple[int, ...], Answer]] = {}
-    for arm in findings.arms:
+    for arm in (arm for arm in findings.arms if not arm.is_replay):
         for result in arm.finished:
             for request in result.requests:
                 ids, known = tuple(request["output_ids"]), found.setdefault((request["name"], request["seed"]), {})

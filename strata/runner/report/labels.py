@@ -9,10 +9,20 @@ _MOST_LINES = 4
 
 
 def arm_label(arm: ArmFindings, columns: int) -> str:
-    """Its number, then its name without the folders of paths, broken after commas where that will do."""
-    name = re.sub(r"(?<==)[/~][^,=]*/(?=[^,])", "…/", one_line(arm.name))
-    lines = [f"{arm.number}:"]
-    for part in re.findall(r"[^, ]+,?|,", name + arm.marks):
+    return _wrapped(f"{arm.number}: {arm.name}{arm.marks}", columns)
+
+
+def policy_label(arm: ArmFindings, columns: int) -> str:
+    """For all arms that are equal to this one but for memory.ram."""
+    name = ",".join(part for part in arm.name.split(",") if not part.startswith("memory.ram="))
+    return _wrapped((name or "this policy") + arm.marks, columns)
+
+
+def _wrapped(text: str, columns: int) -> str:
+    """Without the folders of paths, and broken after commas where that will do."""
+    name = re.sub(r"(?<==)[/~][^,=]*/(?=[^,])", "…/", one_line(text))
+    lines = [""]
+    for part in re.findall(r"[^, ]+,?|,", name):
         pieces = [part] if width(part) <= columns - 4 else re.findall(r"[^-_/=.]{1,12}[-_/=.]?|.", part)
         for piece in [f" {pieces[0]}", *pieces[1:]]:
             if width(lines[-1] + piece) > columns:

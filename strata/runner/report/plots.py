@@ -1,12 +1,8 @@
-"""The plots, as SVG. Their words stay text, so a browser draws any script with its own fonts."""
+"""The report's plots. Each function gives None if the results lack its figures."""
 
-import io
 import itertools
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
@@ -14,66 +10,45 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from strata.runner.findings import ArmFindings, Findings
-from strata.runner.report import series
-from strata.runner.report.labels import arm_label, cut, width
+from strata.runner.findings import COLOURS, ArmFindings, Findings
+from strata.runner.report import canvas, series
+from strata.runner.report.canvas import FAINT, INK, LEGEND_COLUMNS, MOST_ARMS, WIDTH
+from strata.runner.report.labels import arm_label, cut, policy_label
 
-_WIDTH = 10.0  # inches
-_LABEL_COLUMNS = 44
 _MOST_PROMPTS = 12  # that get a name on an axis
-_INK, _FAINT = "#1f2328", "#d0d7de"
+_READS, _FEWEST = "file_reads_per_token", "optimal_reads_per_token"
 _TIER_COLOURS = ("#1b4f8a", "#8fc1e3", "#f3e3c3")
 _PART_COLOURS = dict(zip(series.PARTS, ("#3b7a6a", "#c8553d", "#e8c170", "#a99bd4", "#aab4be", "#dfe3e8"), strict=True))
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "strata",
-    "text.parse_math": False,  # a $ in a name is a dollar
-    "font.family": "sans-serif",
-    "font.sans-serif": ["DejaVu Sans", "Verdana"],  # about as wide, so the layout holds in either
-    "font.size": 8.5,
-    "text.color": _INK,
-    "axes.edgecolor": "#8c959f",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "axes.titlesize": 8.5,
-    "axes.titlelocation": "left",
-    "grid.color": "#eaeef2",
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-}
 
 
 def draw_all(findings: Findings) -> dict[str, str]:
     """By name, those that the results have the figures for."""
     plots: dict[str, Callable[[Findings], Figure | None]] = {
         "arms": _arms,
+        "reads": _reads,
         "prompts": _prompts,
         "conversation": _conversation,
         "token_time": _token_time,
         "residency": _residency,
     }
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()  # a user's matplotlibrc may ask for TeX, say
-        matplotlib.rcParams.update(_STYLE)
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with canvas.styled():
         figures = ((name, plot(findings)) for name, plot in plots.items())
-        return {name: _svg(figure) for name, figure in figures if figure}
+        return {name: canvas.svg(figure) for name, figure in figures if figure}
 
 
 def _arms(findings: Findings) -> Figure | None:
     if not _measured(findings.arms):
         return None
     compared = any(arm.comparison.ratio and not arm.is_baseline for arm in findings.arms)
-    figure, axes = _by_arm(findings.arms, panels=1 + compared)
+    figure, axes = canvas.by_arm(findings.arms, panels=1 + compared)
     for row, arm in enumerate(findings.arms):
         if speed := arm.metrics.get("decode_tok_s"):
             speeds = [result.metrics["decode_tok_s"] for result in arm.finished if "decode_tok_s" in result.metrics]
             axes[0].barh(row, speed, 0.55, color=arm.colour)
-            axes[0].plot(speeds, [row] * len(speeds), "o", markersize=3.5, color="white", mec=_INK, mew=0.6)
-            _beside(axes[0], f"{speed:,.1f}", max(speeds), row)
+            axes[0].plot(speeds, [row] * len(speeds), "o", markersize=3.5, color="white", mec=INK, mew=0.6)
+            canvas.beside(axes[0], f"{speed:,.1f}", max(speeds), row)
         else:
-            _beside(axes[0], "no decode tokens" if arm.finished else arm.verdict, 0, row)
+            canvas.beside(axes[0], "not timed" if arm.finished else f"{arm.verdict}", 0, row)
     axes[0].margins(x=0.16)
     axes[0].set(xlim=(0, None), xlabel="decode tok/s")
     if compared:
@@ -88,7 +63,7 @@ def _ratios(axes: Axes, arms: list[ArmFindings]) -> None:
     low, high = max(min(ends), min(ratios) / 2), min(max(ends), max(ratios) * 2)
     margin = max(high - low, 0.04) * 0.08
     axes.set(xlim=(low - margin, high + margin), xlabel="against the baseline, with its 95% interval")
-    axes.axvline(1, color=_INK, linewidth=0.8)
+    axes.axvline(1, color=INK, linewidth=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(
         FuncFormatter(lambda ratio, _: f"{round(100 * (ratio - 1), 3):+g}%".replace("+0%", "0"))
@@ -98,9 +73,44 @@ def _ratios(axes: Axes, arms: list[ArmFindings]) -> None:
             continue
         if arm.comparison.interval and not arm.is_baseline:
             axes.plot(arm.comparison.interval, [row, row], "|-", color=arm.colour, linewidth=2, markersize=8, mew=2)
-        axes.plot(ratio, row, "o", color=arm.colour, mec=_INK, mew=0.6, markersize=7)
+        axes.plot(ratio, row, "o", color=arm.colour, mec=INK, mew=0.6, markersize=7)
         verdict = "baseline" if arm.is_baseline else f"{ratio - 1:+.1%}, {arm.verdict}"
         axes.text(1.02, row, verdict, transform=axes.get_yaxis_transform(), va="center")
+
+
+def _reads(findings: Findings) -> Figure | None:
+    arms = [arm for arm in findings.arms if arm.metrics.keys() >= {_READS, _FEWEST, "ram_mib"}]
+    if not arms:
+        return None
+    if len(policies := series.policies(arms)) < len(arms):
+        return _reads_by_ram(policies)
+    figure, [axes] = canvas.by_arm(arms, extra_height=0.3)
+    reads, fewest = ([arm.metrics[key] for arm in arms] for key in (_READS, _FEWEST))
+    bars = axes.barh(range(len(arms)), reads, 0.55, color=[arm.colour for arm in arms])
+    axes.bar_label(bars, fmt="{:,.1f}", padding=6)
+    axes.plot(fewest, range(len(arms)), "D", color="white", mec=INK, label="the optimum", clip_on=False)
+    axes.margins(x=0.1)
+    axes.set(xlim=(0, None), xlabel="file reads/token")
+    figure.legend(loc="outside upper right")
+    return figure
+
+
+def _reads_by_ram(policies: list[list[ArmFindings]]) -> Figure:
+    unit, mib = ("GiB", 1024) if max(arms[-1].metrics["ram_mib"] for arms in policies) > 4096 else ("MiB", 1)
+
+    def curve(arms: list[ArmFindings], key: str) -> tuple[tuple[float, ...], ...]:
+        return tuple(arm.metrics["ram_mib"] / mib for arm in arms), tuple(arm.metrics[key] for arm in arms)
+
+    keys = list(zip((policy_label(arms[0], LEGEND_COLUMNS) for arms in policies), itertools.cycle(COLOURS)))
+    figure = canvas.with_legend([*keys, ("the optimum", INK)], height=3.2)
+    axes = figure.subplots()
+    for arms, (_, colour) in zip(policies, keys, strict=True):
+        axes.plot(*curve(arms, _READS), "o-", color=colour, markersize=4, clip_on=False)
+    for optimum in dict.fromkeys(curve(arms, _FEWEST) for arms in policies):
+        axes.plot(*optimum, ".--", color=INK, linewidth=1, clip_on=False)
+    axes.set(xlabel=f"RAM for experts, {unit}", ylabel="file reads/token", ylim=(0, None))
+    axes.grid()
+    return figure
 
 
 def _prompts(findings: Findings) -> Figure | None:
@@ -108,7 +118,7 @@ def _prompts(findings: Findings) -> Figure | None:
     if not arms:
         return None
     names = list(dict.fromkeys(name for arm in arms for name in arm.request_metrics))
-    figure = _with_legend(arms, height=2.5)
+    figure = canvas.with_legend(canvas.keys_of(arms), height=2.5)
     axes, pitch = figure.subplots(), 0.8 / len(arms)
     for index, arm in enumerate(arms):
         speeds = [arm.request_metrics.get(name, {}).get("decode_tok_s", np.nan) for name in names]
@@ -129,22 +139,23 @@ def _prompts(findings: Findings) -> Figure | None:
 
 def _conversation(findings: Findings) -> Figure | None:
     """Each request gets the room of its longest answer, so that the arms stay in step."""
-    arms = _measured(findings.arms)
-    talks = [series.conversation(arm) for arm in arms]
+    arms = [arm for arm in findings.arms if arm.metrics.get("decode_tokens")]
+    talks = [series.conversation(arm) for arm in arms[:MOST_ARMS]]
     lengths: dict[tuple[str, int], int] = {}
     for request, stretches in (item for talk in talks for item in talk.items() if item[1]):
         lengths[request] = max(lengths.get(request, 0), stretches[-1].end)
-    if not lengths:
-        return None
     starts, total = (
         dict(zip(lengths, itertools.accumulate(lengths.values(), initial=0), strict=False)),
         sum(lengths.values()),
     )
-    panels = {"tok_s": "decode tok/s"}
-    if any(arm.metrics.get("file_reads_per_token") for arm in arms):
-        panels["file_reads_per_token"] = "file reads/token"
+    stretches = [stretch for talk in talks for each in talk.values() for stretch in each]
+    panels = {"tok_s": "decode tok/s", _READS: "file reads/token"}
+    panels = {key: label for key, label in panels.items() if any(stretch.figures.get(key) for stretch in stretches)}
+    if not panels:
+        return None
 
-    figure = _with_legend(arms, height=0.7 + 1.8 * len(panels))
+    figure = canvas.with_legend(canvas.keys_of(arms[:MOST_ARMS]), height=0.7 + 1.8 * len(panels))
+    arms = canvas.at_most(arms, figure)
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (key, label) in zip(column, panels.items(), strict=True):
         for arm, talk in zip(arms, talks, strict=True):
@@ -158,7 +169,7 @@ def _conversation(findings: Findings) -> Figure | None:
                     points += [(place, stretch.figures.get(key, np.nan)) for place in places]
                 points.append((np.nan, np.nan))
             axes.plot(*np.reshape(points, (-1, 2)).T, color=arm.colour, linewidth=thickness, clip_on=False)
-        axes.vlines(list(starts.values())[1:], 0, 1, _FAINT, transform=axes.get_xaxis_transform(), zorder=0)
+        axes.vlines(list(starts.values())[1:], 0, 1, FAINT, transform=axes.get_xaxis_transform(), zorder=0)
         axes.set(ylabel=label, xlim=(0, total), ylim=(0, axes.dataLim.ymax * 1.08))
         axes.grid(axis="y")
     several_seeds = len({seed for _, seed in starts}) > 1
@@ -174,7 +185,7 @@ def _token_time(findings: Findings) -> Figure | None:
     arms = _measured(findings.arms)
     if not arms:
         return None
-    figure, [axes] = _by_arm(arms, extra_height=0.3)
+    figure, [axes] = canvas.by_arm(arms, extra_height=0.3)
     times = [series.token_time(arm) for arm in arms]
     longest, lefts = max(sum(time.values()) for time in times), np.zeros(len(arms))
     for part, colour in _PART_COLOURS.items():
@@ -182,20 +193,21 @@ def _token_time(findings: Findings) -> Figure | None:
         if widths.any():
             bars = axes.barh(range(len(arms)), widths, 0.55, lefts, color=colour, label=part)
             labels = [f"{ms:.3g}" if ms > longest / 18 and part != series.PARTS[-1] else "" for ms in widths]
-            axes.bar_label(bars, labels, label_type="center", color="white" if part in series.PARTS[:2] else _INK)
+            axes.bar_label(bars, labels, label_type="center", color="white" if part in series.PARTS[:2] else INK)
             lefts += widths
     for row, whole in enumerate(lefts):
-        _beside(axes, f"{whole:,.{1 + (whole < 10)}f} ms", whole, row)
+        canvas.beside(axes, f"{whole:,.{1 + (whole < 10)}f} ms", whole, row)
     axes.set(xlim=(0, longest * 1.12), xlabel="milliseconds per decode token")
     figure.legend(loc="outside upper right", ncols=len(_PART_COLOURS), handlelength=1)
     return figure
 
 
 def _residency(findings: Findings) -> Figure | None:
-    maps = [(arm, found) for arm in findings.arms if (found := series.residency(arm))]
-    if not maps:
+    arms = [arm for arm in findings.arms if any(result.residency for result in arm.finished)]
+    if not arms:
         return None
-    figure = Figure((_WIDTH, 0.6 + 1.8 * len(maps)))
+    figure = Figure((WIDTH, 0.6 + 1.8 * len(arms[:MOST_ARMS])))
+    maps = [(arm, series.residency(arm)) for arm in canvas.at_most(arms, figure)]
     grid = figure.subplots(len(maps), 2, squeeze=False, sharey="row")
     for row, (arm, found) in zip(grid, maps, strict=True):
         for axes, when in zip(row, ("start", "end"), strict=True):
@@ -215,40 +227,3 @@ def _residency(findings: Findings) -> Figure | None:
 
 def _measured(arms: list[ArmFindings]) -> list[ArmFindings]:
     return [arm for arm in arms if arm.metrics.get("decode_tok_s")]
-
-
-def _by_arm(arms: list[ArmFindings], panels: int = 1, extra_height: float = 0) -> tuple[Figure, Sequence[Axes]]:
-    """A row for each arm, and a rule between groups."""
-    labels = [arm_label(arm, _LABEL_COLUMNS) for arm in arms]
-    row_height = 0.2 + 0.15 * max(label.count("\n") + 1 for label in labels)
-    figure = Figure((_WIDTH, 0.6 + extra_height + row_height * len(arms)))
-    row = list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
-    row[0].set_yticks(range(len(arms)), labels)
-    for axes in row:
-        axes.set_ylim(len(arms) - 0.5, -0.5)
-        axes.tick_params(axis="y", length=0)
-        axes.spines["left"].set_visible(False)
-        axes.grid(axis="x")
-        for index, (above, below) in enumerate(itertools.pairwise(arms)):
-            if above.comparison.baseline_arm != below.comparison.baseline_arm:
-                axes.axhline(index + 0.5, color=_FAINT, linewidth=1)
-    return figure, row
-
-
-def _with_legend(arms: list[ArmFindings], height: float) -> Figure:
-    labels = [arm_label(arm, 62) for arm in arms]
-    lines = [line for label in labels for line in label.split("\n")]
-    columns = min(len(arms), max(1, 140 // (8 + max(map(width, lines)))))
-    figure = Figure((_WIDTH, height + 0.2 * -(-len(lines) // columns)))
-    figure.legend([Patch(color=arm.colour) for arm in arms], labels, loc="outside lower center", ncols=columns)
-    return figure
-
-
-def _beside(axes: Axes, text: str, x: float, row: int) -> None:
-    axes.annotate(text, (x, row), (6, 0), textcoords="offset points", va="center")
-
-
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.runner.compose import flatten
 from strata.runner.findings import ArmFindings, medians
 from strata.runner.results import Result
 
@@ -68,13 +69,20 @@ def residency(arm: ArmFindings) -> dict[str, NDArray[np.intp]]:
 
     Both have a layer's experts in the order of their tiers at the start, so that what has moved stands out.
     """
-    recorded = next((result.residency for result in arm.finished if result.residency), None)
-    if not recorded:
-        return {}
+    recorded = next(result.residency for result in arm.finished if result.residency)
     places = {letter: place for place, letter in enumerate(TIERS)}
     start, end = (np.array([[places[tier] for tier in layer] for layer in recorded[when]]) for when in ("start", "end"))
     order = np.argsort(start, axis=1, kind="stable")
     return {"start": np.take_along_axis(start, order, 1), "end": np.take_along_axis(end, order, 1)}
+
+
+def policies(arms: list[ArmFindings]) -> list[list[ArmFindings]]:
+    """The arms that are equal but for memory.ram, from the least RAM to the most."""
+    found: dict[str, list[ArmFindings]] = {}
+    for arm in arms:
+        others = {key: value for key, value in flatten(arm.arm.config) if key != "memory.ram"}
+        found.setdefault(repr(others), []).append(arm)
+    return [sorted(group, key=lambda arm: arm.metrics["ram_mib"]) for group in found.values()]
 
 
 def _conversation(result: Result) -> Conversation:
