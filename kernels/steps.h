@@ -126,24 +126,40 @@ typedef struct {
     Rope rope;
     const int32_t *position;
     float *recent;      // [ring, size]: k by position
-    float *block_keys;  // [max_blocks, size]
+    float *block_keys;  // [max_blocks, size], in the backend's own order
     float *rotated_q;   // as q
-    float *scores;      // [T, max_blocks]
+    float *scores;      // [batch, max_blocks]: the tokens take turns
     Selection selection;
-    int64_t tokens, heads, size, ring, max_blocks;
+    int64_t tokens, heads, size, ring, max_blocks, batch;
     double eps;
 } Select;
 
-// Rotates q and k, writes k and v to the cache from *position on, and attends causally.
-enum { MAX_HEAD_SIZE = 256, KV_TILE = 32 };
 typedef struct {
-    const float *q, *k, *v;    // [T, heads, head_size], and [T, kv_heads, head_size] twice
+    int32_t page;  // 1 + the page that a slot holds, or 0
+    int32_t pass;  // 1 + the position of the last pass that asked for the slot
+} SlotTag;
+
+// One layer's keys and values, in pages of positions. The order inside a page is the backend's own.
+typedef struct {
+    uint8_t *pages;  // [kv_heads, page_count, page_bytes]: in mapped RAM if there are slots, or else in VRAM
+    uint8_t *slots;  // [kv_heads, slot_count, page_bytes] in VRAM, or null
+    SlotTag *tags;   // [slot_count]
+    int64_t page_size, page_bytes, page_count, slot_count, int8;  // page_size divides KV_TILE
+} KvCache;
+
+// Rotates q and k, writes k and v to the cache from *position on, and attends causally.
+// A selection's blocks are the cache's pages.
+enum { MAX_HEAD_SIZE = 256, KV_TILE = 32, ATTENTION_SPLITS = 16 };
+typedef struct {
+    const float *q, *k, *v;  // [T, heads, head_size], and [T, kv_heads, head_size] twice
     Rope rope;
     Selection selection;
     const int32_t *position;
-    uint16_t *keys, *values;  // kv_heads * capacity * head_size fp16 each, in the backend's own order
-    float *rotated_q, *y;     // [T, heads, head_size]
-    int64_t tokens, heads, kv_heads, head_size, capacity;  // capacity is a multiple of KV_TILE
+    KvCache cache;
+    uint8_t *staging;      // room in VRAM for all pages, if a prompt is to read them from there
+    float *partials;       // [T, heads, ATTENTION_SPLITS, head_size + 2], unless the pass is a prompt
+    float *rotated_q, *y;  // [T, heads, head_size]
+    int64_t tokens, heads, kv_heads, head_size;
     double scale;
 } Attention;
 

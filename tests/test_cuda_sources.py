@@ -5,21 +5,38 @@ from importlib import metadata
 
 import pytest
 
+from strata.backends import steps
 from strata.backends.cuda.experts import HANDOFF
-from strata.backends.cuda.launches import CONVOLVE, INDEXER, ROWS, Tiling, attention_module, deltanet_module
+from strata.backends.cuda.launches import CONVOLVE, ROWS, Tiling, deltanet_module, launches_of
 from strata.backends.cuda.modules import OPTIONS
 from strata.backends.steps import Matrix
 from strata.paths import shipped
 
 TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
 TILINGS = sorted({Tiling.of(tokens, Matrix(0, 8, rows)) for tokens in range(1, 100) for rows in (1, 10**5)})
+
+
+def step_with(kind, **fields):
+    return kind(**dict.fromkeys(kind._fields, 1) | fields)
+
+
+ATTENTION_STEPS = [
+    *(step_with(steps.Select, tokens=tokens, heads=4, size=128, batch=64) for tokens in (1, 64)),
+    *(
+        step_with(steps.Attention, tokens=tokens, head_size=size, selection=steps.Selection(), cache=cache)
+        for tokens, size, cache in [
+            (1, 8, steps.KvCache(page_size=32)),
+            (1, 256, steps.KvCache(page_size=4, int8=True)),
+            (64, 256, steps.KvCache(page_size=4)),
+        ]
+    ),
+]
 MODULES = [
     ROWS,
     CONVOLVE,
-    INDEXER,
     *map(deltanet_module, (16, 128)),
     HANDOFF,
-    *map(attention_module, (8, 64, 256), (2, 16, 16)),
+    *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
     *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
     *(tiling.module("experts.cu", GATE_WEIGHTS="Q8_0", UP_WEIGHTS="F16", DOWN_WEIGHTS="F32") for tiling in TILINGS),
 ]
@@ -60,7 +77,6 @@ def test_no_source_is_left_out():
 
 
 def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
-    from strata.backends import steps
     from strata.backends.cuda.experts import TASK_BYTES, Split
 
     words = {step: len(step._fields) for step in [*steps.Step.__args__, Split]}
@@ -68,8 +84,8 @@ def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
     words[steps.Select] += 4
-    words[steps.Attention] += 4
-    words[steps.Experts] += 3 * matrix - 1
+    words[steps.Attention] += 4 + len(steps.KvCache._fields) - 1
+    words[steps.Experts] += 4 * matrix - 1  # the parts, and the router ahead
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}
     checks = "".join(f'static_assert(sizeof({name}) == {size}, "{name}");\n' for name, size in sizes.items())
     status, log = compile_source(nvrtc, HANDOFF.source() + checks)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from benchmarks.random_model import write_gguf
-from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, Rope
-from strata.engine.devices import open_device
+from strata.backends.memory import bytes_at
+from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, KvOptions, Rope
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.rows import RowTable
-from tests.models import EVERY_KERNEL, REFERENCE, TINY, row_errors, tiers_for, tiny_model
+from tests.models import EVERY_KERNEL, REFERENCE, TINY, open_backend, row_errors, tiny_model
 
 pytestmark = pytest.mark.parametrize("settings", EVERY_KERNEL)
 TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
@@ -42,8 +42,8 @@ def twins(tmp_path, mixed_file, settings):
         layout = model_of(Pack(model)).experts
         with ExitStack() as resources:
             sides = []
-            for each in (settings, REFERENCE):
-                _, _, backend = open_device(layout, each, tiers_for(layout, *budgets), resources)
+            for each in (settings, replace(REFERENCE, kv=settings.kv, max_context=settings.max_context)):
+                backend = open_backend(layout, each, *budgets, resources)
                 weights = {
                     name: backend.vector(tensor.floats())
                     if len(tensor.shape) == 1 or name == "taps"
@@ -57,6 +57,7 @@ def twins(tmp_path, mixed_file, settings):
                 outputs = [b.record(lambda ops, w=w: forward(ops, w), len(tokens))(tokens, position) for b, w in sides]
                 return [output._replace(values=output.values.copy()) for output in outputs]
 
+            run.sides = sides
             yield run
 
     return open_twins
@@ -209,35 +210,116 @@ def assert_close_in_every_pass(run, forward, limit):
         (4, 2, 64, Rope(1e4, 64, True)),
         (6, 2, 40, Rope(1e4, 40)),
         (2, 2, 8, Rope(1e4, 4, True)),
+        (18, 1, 72, Rope(1e4, 8)),
         (4, 1, 256, Rope(1e7, 64)),
     ],
 )
-def test_attention(twins, heads, kv_heads, size, rope):
+@pytest.mark.parametrize("dtype", ["f16", "int8"])
+def test_attention(twins, settings, dtype, heads, kv_heads, size, rope):
     arrays = {
         name: normal(600, n * size, seed=ord(name)) for name, n in [("q", heads), ("k", kv_heads), ("v", kv_heads)]
     }
-    with twins(arrays, states={"cache": AttentionShape(heads, kv_heads, size, size**-0.5, rope)}) as run:
+    states = {"cache": AttentionShape(heads, kv_heads, size, size**-0.5, rope)}
+    with twins(arrays, states=states, settings=replace(settings, kv=KvOptions(dtype))) as run:
         assert_close_in_every_pass(run, lambda ops, w: ops.attention(*inputs(ops, w, *"qkv"), w["cache"]), FP16)
 
 
+def test_int8_cells_have_a_scale_for_each_64_numbers(twins, settings):
+    """A sequence's first token attends to itself alone, so its output is its value as the cache holds it."""
+    v = normal(4, 3, 64) * np.float32([[1e-6], [1], [3e3]])
+    v[1, 1], v[2, 1], v[3, 1, 5] = 0, np.arange(64) * 2 + 0.5, np.nan
+    v[2, 1, 0] = 127  # which makes the others ties
+    scales = (np.abs(v).max(-1, keepdims=True) / 127).astype(np.float16).astype(np.float32)
+    codes = np.rint(v / np.where(scales == 0, 1, scales)).clip(-127, 127)
+    expected = (codes * scales).astype(np.float16).reshape(4, 192)
+    assert np.isnan(expected[3, 64:128]).all()
+
+    states = {"cache": AttentionShape(1, 1, 192, 1.0, Rope(1e4, 8))}
+    arrays = {"q": normal(4, 192), "k": normal(4, 192), "v": v.reshape(4, 192)}
+    with twins(arrays, states=states, settings=replace(settings, kv=KvOptions("int8"))) as run:
+        for token in range(4):
+            for output in run(lambda ops, w: ops.attention(*inputs(ops, w, *"qkv"), w["cache"]), [token]):
+                np.testing.assert_array_equal(output.values[0], expected[token])
+
+
+def sparse_twins(twins, settings, index_heads, size, block_size, budget, heads=2, kv_heads=1, rows=600):
+    widths = {"q": 64 * heads, "k": 64 * kv_heads, "v": 64 * kv_heads, "index_q": index_heads * size, "index_k": size}
+    arrays = {name: normal(rows, width, seed=seed) for seed, (name, width) in enumerate(widths.items())}
+    indexer = IndexerShape(index_heads, size, block_size, budget, Rope(1e4, 16), 1e-6)
+    states = {"cache": AttentionShape(heads, kv_heads, 64, 0.125, Rope(1e4, 16), indexer), "index": indexer}
+    return twins(arrays | {"key_norm": normal(size)}, states=states, settings=settings)
+
+
+def attend_sparsely(ops, w):
+    selection = ops.select(*inputs(ops, w, "index_q", "index_k"), w["key_norm"], w["index"])
+    return ops.attention(*inputs(ops, w, *"qkv"), w["cache"], selection)
+
+
 @pytest.mark.parametrize(
-    ("index_heads", "size", "block_size", "budget"), [(4, 128, 4, 3), (1, 16, 4, 100), (2, 32, 1, 300)]
+    ("indexer", "heads", "kv"),
+    [
+        ((4, 128, 4, 3), (2, 1), KvOptions()),
+        ((1, 16, 4, 100), (2, 1), KvOptions()),  # with one head, half of the scores are 0 and tie
+        ((2, 32, 1, 300), (2, 1), KvOptions()),
+        ((4, 128, 4, 20), (24, 2), KvOptions("int8", resident=100)),
+        ((3, 24, 8, 5), (6, 2), KvOptions("f16", resident=1)),
+    ],
+    ids=str,
 )
-def test_sparse_attention(twins, index_heads, size, block_size, budget):
-    """With one head, half of the scores are 0 and tie."""
-    widths = {"q": 128, "k": 64, "v": 64, "index_q": index_heads * size, "index_k": size}
-    arrays = {name: normal(600, width, seed=seed) for seed, (name, width) in enumerate(widths.items())}
-    states = {
-        "cache": AttentionShape(2, 1, 64, 0.125, Rope(1e4, 16)),
-        "index": IndexerShape(index_heads, size, block_size, budget, Rope(1e4, 16), 1e-6),
-    }
+def test_sparse_attention(twins, settings, indexer, heads, kv):
+    with sparse_twins(twins, replace(settings, kv=kv), *indexer, *heads) as run:
+        assert_close_in_every_pass(run, attend_sparsely, FP16)
 
-    def attend(ops, w):
-        selection = ops.select(*inputs(ops, w, "index_q", "index_k"), w["key_norm"], w["index"])
-        return ops.attention(*inputs(ops, w, *"qkv"), w["cache"], selection)
 
-    with twins(arrays | {"key_norm": normal(size)}, states=states) as run:
-        assert_close_in_every_pass(run, attend, FP16)
+def test_selection_among_more_blocks_than_a_gpu_block_has_threads(twins, settings):
+    with sparse_twins(twins, replace(settings, max_context=1300), 2, 16, 1, 10, rows=1300) as run:
+        run(attend_sparsely, range(1220))
+        for position, count in [(1220, 1), (1221, 8), (1225, 70)]:
+            assert_close(run(attend_sparsely, range(position, position + count), position), FP16)
+
+
+def test_a_window_reads_the_pages_that_it_fetched_from_their_slots(twins, settings):
+    with sparse_twins(twins, replace(settings, kv=KvOptions(resident=200)), 4, 16, 4, 5) as run:
+        run(attend_sparsely, range(150))
+        assert_close(run(attend_sparsely, range(150, 158), 150), FP16)
+        [(_, ours), _] = run.sides
+        in_ram = ours["cache"].cache
+        bytes_at(in_ram.pages, in_ram.page_count * in_ram.page_bytes)[:] = 0xFF  # NaN
+        assert_close(run(attend_sparsely, range(150, 158), 150), FP16)
+
+
+def test_a_restored_checkpoint_forgets_all_later_passes(twins, settings):
+    with sparse_twins(twins, replace(settings, kv=KvOptions("int8", resident=24)), 4, 16, 4, 3) as run:
+        run(attend_sparsely, range(70))  # which leaves a block open
+        checkpoints = [backend.checkpoint() for backend, _ in run.sides]
+        expected = run(attend_sparsely, range(70, 78), 70)
+        for position, count in [(70, 80), (150, 8)]:
+            run(attend_sparsely, range(300, 300 + count), position)
+        for (backend, _), checkpoint in zip(run.sides, checkpoints, strict=True):
+            backend.restore(checkpoint)
+        for output, before in zip(run(attend_sparsely, range(70, 78), 70), expected, strict=True):
+            np.testing.assert_array_equal(output.values, before.values)
+
+
+def test_a_shelf_holds_rows_between_passes_and_a_checkpoint_its_first(twins):
+    x = normal(20, 48)
+
+    def keep(ops, w):
+        ops.keep(*inputs(ops, w, "x"), w["shelf"])
+        return ops.embed(w["x"], -1)  # in the buffer that the kept rows had
+
+    with twins({"x": x}) as run:
+        for backend, weights in run.sides:
+            weights["shelf"] = backend.shelf(8, 48)
+        run(keep, range(5))
+        checkpoints = [backend.checkpoint() for backend, _ in run.sides]
+        run(keep, range(10, 18))
+        for output in run(lambda ops, w: ops.reshape(ops.recall(w["shelf"]), 16), [0, 0, 0]):
+            np.testing.assert_array_equal(output.values, x[10:13].reshape(9, 16))
+        for (backend, _), checkpoint in zip(run.sides, checkpoints, strict=True):
+            backend.restore(checkpoint)
+        for output in run(lambda ops, w: ops.recall(w["shelf"]), [0]):
+            np.testing.assert_array_equal(output.values, x[:1])
 
 
 @pytest.mark.parametrize(("channels", "dilation"), [(48, 1), (1104, 3)])
@@ -279,6 +361,21 @@ def test_experts_add_a_shared_one(twins, settings):
     with twins({"x": normal(9, TINY.width), "logits": normal(9, TINY.experts)}, budgets=("30%", "40%")) as run:
         for width in (1, 9):
             assert_close(run(forward, range(width)), INT8)
+
+
+@pytest.mark.parametrize("budgets", [("100%", "0"), ("0", "40%")], ids="/".join)
+def test_resident_experts_stay_outside_the_tiers(twins, settings, budgets):
+    width, inner, experts = TINY.width, TINY.inner, TINY.experts
+    arrays = {"x": normal(70, width), "logits": normal(70, experts), "down": normal(experts * width, inner) / 8}
+    arrays |= {name: normal(experts * inner, width, seed=len(name)) / 8 for name in ("gate", "up")}
+
+    def forward(ops, w):
+        x, logits = inputs(ops, w, "x", "logits")
+        return ops.resident_experts(x, logits, [w["gate"], w["up"], w["down"]], lambda: ops.activate(x, "silu"))
+
+    with twins(arrays, dict.fromkeys(["gate", "up", "down"], "Q8_0"), budgets=budgets) as run:
+        for tokens, on_cuda in [(1, ROUNDING), (8, ROUNDING), (70, FP16)]:
+            assert_close(run(forward, range(tokens)), on_cuda if settings.device == "cuda" else INT8)
 
 
 def routed_experts(layer):

@@ -1,33 +1,46 @@
-// Causal attention over an fp16 cache, with a running softmax over fixed tiles of positions.
-// A token's sums are the same in a prompt chunk and in a window.
-//
-//   keys    [kv_heads, capacity / KV_TILE, head_size, KV_TILE]: a tile's scores need no shuffle
-//   values  [kv_heads, capacity, head_size]
+// Causal attention, with a running softmax over fixed tiles of positions.
+// A token's sums are the same in a prompt chunk and in a window, wherever its pages are.
 #include <math.h>
 
 #include "host.h"
+#include "kv_pages.h"
 #include "vectors.h"
 
-enum { VECTORS = KV_TILE / 8, PAIR = 2 };
+enum { VECTORS = KV_TILE / 8, PAIR = 2, MAX_JOB_HEADS = 16, ENOUGH_JOBS = 64, PAGES_PER_JOB = 256 };
 
 static void rotate_and_store(const void *args, int begin, int end) {
     const Attention *s = args;
     int size = s->head_size;
     for (int64_t t = begin; t < end; t++) {
-        int position = *s->position + t;
+        int position = *s->position + t, page = position / s->cache.page_size, cell = position % s->cache.page_size;
         float key[MAX_HEAD_SIZE];
         Rotation rotation;
         set_rotation(&rotation, &s->rope, position);
         for (int64_t head = t * s->heads; head < (t + 1) * s->heads; head++)
             rotate(&rotation, s->q + head * size, s->rotated_q + head * size, size);
         for (int head = 0; head < s->kv_heads; head++) {
-            int64_t source = (t * s->kv_heads + head) * size, cell = head * s->capacity + position;
-            uint16_t *keys = s->keys + (cell - cell % KV_TILE) * size + cell % KV_TILE;
+            int64_t source = (t * s->kv_heads + head) * size;
+            uint8_t *copies[2] = {s->cache.pages + page_offset(&s->cache, head, page), resident_page(&s->cache, head, page)};
             rotate(&rotation, s->k + source, key, size);
-            for (int i = 0; i < size; i++) keys[i * KV_TILE] = float_to_half(key[i]);
-            for (int i = 0; i < size; i++) s->values[cell * size + i] = float_to_half(s->v[source + i]);
+            for (int i = 0; i < 2 && copies[i]; i++) {
+                write_cell(s, copies[i], cell, KEY, key);
+                write_cell(s, copies[i], cell, VALUE, s->v + source);
+            }
         }
     }
+}
+
+static void fetch(const void *args, int token, int end) {
+    const Attention *s = args;
+    int pages = pages_for(&s->cache, attended_positions(&s->selection, *s->position + token));
+    for (int n = 0; n < pages; n++) {
+        int page = attended_page(s, token, n);
+        if (claim_slot(s, page)) fetch_page(s, page, 0, 1);
+    }
+}
+
+static void stage(const void *args, int begin, int end) {
+    for (int page = begin; page < end; page++) stage_page(args, page, 0, 1);
 }
 
 // One query head's softmax so far.
@@ -68,62 +81,42 @@ INLINE void mix(const Softmax *softmax, const uint16_t *values, int visible, flo
         for (int v = 0; v < vectors; v++) store8(y + h * size + 8 * v, sums[h][v]);
 }
 
-// One tile of selected positions, laid out as a tile of the cache is.
-typedef struct {
-    uint16_t keys[MAX_HEAD_SIZE * KV_TILE], values[KV_TILE * MAX_HEAD_SIZE];
-} Tile;
-
-INLINE void gather(const Attention *s, int64_t cache, const int32_t *blocks, int visible, int block_size, Tile *tile) {
-    int size = s->head_size;
-    for (int at = 0; at < visible; at += block_size) {
-        int64_t position = *blocks++ * block_size;
-        const uint16_t *keys = s->keys + cache + (position - position % KV_TILE) * size + position % KV_TILE;
-        for (int i = 0; i < size; i++) memcpy(tile->keys + i * KV_TILE + at, keys + i * KV_TILE, 2 * block_size);
-        memcpy(tile->values + at * size, s->values + cache + position * size, 2 * block_size * size);
+// One or two query heads; two share the conversion from fp16.
+INLINE void attend_tile(const Attention *s, const uint16_t *keys, int visible, const float *q, Softmax *softmax, float *y, int heads) {
+    int size = s->head_size, i;
+    const uint16_t *values = keys + size * KV_TILE;
+    f32x8 scores[PAIR][VECTORS] = {0};
+    for (i = 0; i < size; i++) {
+        __builtin_prefetch(values + i * KV_TILE);
+        __builtin_prefetch(values + (size + i) * KV_TILE);  // the next page's keys
+        for (int v = 0; v < VECTORS; v++) {
+            f32x8 key = load8_halves(keys + i * KV_TILE + 8 * v);
+            for (int h = 0; h < heads; h++) scores[h][v] = fmadd(splat(q[h * size + i]), key, scores[h][v]);
+        }
     }
+    for (int h = 0; h < heads; h++) {
+        for (int v = 0; v < VECTORS; v++) scores[h][v] *= (float)s->scale;
+        absorb(&softmax[h], scores[h], visible);
+    }
+    for (i = 0; i + 8 * VECTORS <= size; i += 8 * VECTORS) mix(softmax, values + i, visible, y + i, size, heads, VECTORS);
+    for (; i < size; i += 8) mix(softmax, values + i, visible, y + i, size, heads, 1);
 }
 
-static void gather_tile(const Attention *s, int64_t cache, int64_t token, int first, int visible, Tile *tile) {
-    int block_size = s->selection.block_size;
-    const int32_t *blocks = s->selection.blocks + token * (s->selection.budget + 1) + first / block_size;
-    if (block_size == 4)  // the usual size: a constant makes each copy one move
-        gather(s, cache, blocks, visible, 4, tile);
-    else
-        gather(s, cache, blocks, visible, block_size, tile);
-}
-
-// One or two query heads of one KV head; two share the conversion from fp16.
-INLINE void attend_heads(const Attention *s, int64_t token, int first_head, int heads) {
-    int size = s->head_size, position = *s->position + token, length = attended_positions(&s->selection, position);
-    int64_t cache = first_head / (s->heads / s->kv_heads) * s->capacity * size;
+// Query heads of one KV head, which share the reading of each tile.
+static void attend_heads(const Attention *s, int64_t token, int first_head, int heads) {
+    int size = s->head_size, length = attended_positions(&s->selection, *s->position + token);
     const float *q = s->rotated_q + (token * s->heads + first_head) * size;
     float *y = s->y + (token * s->heads + first_head) * size;
-    Softmax softmax[PAIR] = {{.largest = -INFINITY}, {.largest = -INFINITY}};
+    Softmax softmax[MAX_JOB_HEADS];
+    for (int h = 0; h < heads; h++) softmax[h] = (Softmax){.largest = -INFINITY};
     memset(y, 0, heads * size * sizeof *y);
 
-    for (int64_t first = 0; first < length; first += KV_TILE) {
-        const uint16_t *keys = s->keys + cache + first * size, *values = s->values + cache + first * size;
-        int visible = min(KV_TILE, length - first), i;
-        Tile selected;
-        if (length <= position) {
-            gather_tile(s, cache, token, first, visible, &selected);
-            keys = selected.keys, values = selected.values;
-        }
-        f32x8 scores[PAIR][VECTORS] = {0};
-        for (i = 0; i < size; i++) {
-            __builtin_prefetch(values + i * KV_TILE);
-            __builtin_prefetch(keys + (size + i) * KV_TILE);
-            for (int v = 0; v < VECTORS; v++) {
-                f32x8 key = load8_halves(keys + i * KV_TILE + 8 * v);
-                for (int h = 0; h < heads; h++) scores[h][v] = fmadd(splat(q[h * size + i]), key, scores[h][v]);
-            }
-        }
-        for (int h = 0; h < heads; h++) {
-            for (int v = 0; v < VECTORS; v++) scores[h][v] *= (float)s->scale;
-            absorb(&softmax[h], scores[h], visible);
-        }
-        for (i = 0; i + 8 * VECTORS <= size; i += 8 * VECTORS) mix(softmax, values + i, visible, y + i, size, heads, VECTORS);
-        for (; i < size; i += 8) mix(softmax, values + i, visible, y + i, size, heads, 1);
+    for (int first = 0; first < length; first += KV_TILE) {
+        int visible = min(KV_TILE, length - first), h;
+        Tile gathered;
+        const uint16_t *tile = read_tile(s, first_head / (s->heads / s->kv_heads), token, first, visible, &gathered);
+        for (h = 0; h + PAIR <= heads; h += PAIR) attend_tile(s, tile, visible, q + h * size, softmax + h, y + h * size, PAIR);
+        if (h < heads) attend_tile(s, tile, visible, q + h * size, softmax + h, y + h * size, 1);
     }
     for (int h = 0; h < heads; h++) {
         float total = sum8(softmax[h].total);
@@ -131,20 +124,25 @@ INLINE void attend_heads(const Attention *s, int64_t token, int first_head, int 
     }
 }
 
-static int heads_per_job(const Attention *s) { return s->heads / s->kv_heads % PAIR ? 1 : PAIR; }
+// All of a KV head's, unless that leaves threads without work.
+static int heads_per_job(const Attention *s) {
+    int group = s->heads / s->kv_heads;
+    return group <= MAX_JOB_HEADS && s->tokens * s->kv_heads >= ENOUGH_JOBS ? group : group % PAIR ? 1 : PAIR;
+}
 
 // Jobs are in head order, so that one head's cache serves many tokens in a row.
 static void attend(const void *args, int begin, int end) {
     const Attention *s = args;
-    for (int job = begin; job < end; job++)
-        if (heads_per_job(s) == PAIR)
-            attend_heads(s, job % s->tokens, job / s->tokens * PAIR, PAIR);
-        else
-            attend_heads(s, job % s->tokens, job / s->tokens, 1);
+    int heads = heads_per_job(s);
+    for (int job = begin; job < end; job++) attend_heads(s, job % s->tokens, job / s->tokens * heads, heads);
 }
 
 int step_attention(Host *host, const Attention *step) {
     pool_for(host->pool, rotate_and_store, step, step->tokens, KV_TILE);
+    if (step->staging)
+        pool_for(host->pool, stage, step, pages_for(&step->cache, *step->position + step->tokens), PAGES_PER_JOB);
+    else if (step->cache.slots)
+        pool_for(host->pool, fetch, step, step->tokens, 1);
     pool_for(host->pool, attend, step, step->heads / heads_per_job(step) * step->tokens, min(step->tokens, 8));
     return 0;
 }

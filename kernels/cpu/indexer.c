@@ -7,7 +7,6 @@ enum { TOKENS_PER_JOB = 8, BLOCKS_PER_JOB = 256 };
 
 static Recent keys_of(const Select *s) { return (Recent){s->k, s->recent, *s->position, s->tokens, s->ring, s->size}; }
 static int complete_blocks(const Select *s, int token) { return (*s->position + token + 1) / s->selection.block_size; }
-static int slices_of(const Select *s) { return ceil_div(complete_blocks(s, s->tokens - 1), BLOCKS_PER_JOB); }
 
 // Rotates the queries, and makes the key of each block that a token completes.
 static void prepare(const void *args, int begin, int end) {
@@ -31,17 +30,24 @@ static void prepare(const void *args, int begin, int end) {
     }
 }
 
+// The tokens whose scores are in `scores`.
+typedef struct {
+    const Select *step;
+    int start, tokens;
+} Batch;
+
 // A job is one slice of the blocks for one token.
 static void score(const void *args, int job, int end) {
-    const Select *s = args;
-    int64_t t = job % s->tokens, first = job / s->tokens * BLOCKS_PER_JOB;
+    const Batch *batch = args;
+    const Select *s = batch->step;
+    int64_t row = job % batch->tokens, t = batch->start + row, first = job / batch->tokens * BLOCKS_PER_JOB;
     for (int64_t block = first; block < min(first + BLOCKS_PER_JOB, complete_blocks(s, t)); block++) {
         float sum = 0;
         for (int64_t head = t * s->heads; head < (t + 1) * s->heads; head++) {
             float match = dot(s->rotated_q + head * s->size, s->block_keys + block * s->size, s->size);
             sum += match > 0 ? match : 0;
         }
-        s->scores[t * s->max_blocks + block] = sum;
+        s->scores[row * s->max_blocks + block] = sum;
     }
 }
 
@@ -54,11 +60,12 @@ static int count_from(const float *scores, int blocks, uint32_t least) {
     return count;
 }
 
-static void choose(const void *args, int t, int end) {
-    const Select *s = args;
-    int blocks = complete_blocks(s, t), budget = s->selection.budget;
+static void choose(const void *args, int row, int end) {
+    const Batch *batch = args;
+    const Select *s = batch->step;
+    int t = batch->start + row, blocks = complete_blocks(s, t), budget = s->selection.budget;
     if (blocks <= budget) return;  // attention then takes every position
-    const float *scores = s->scores + t * s->max_blocks;
+    const float *scores = s->scores + row * s->max_blocks;
     uint32_t cut = 0;  // the lowest score that is selected, found bit by bit
     for (uint32_t bit = 1u << 30; bit; bit >>= 1)
         if (count_from(scores, blocks, cut | bit) >= budget) cut |= bit;
@@ -73,9 +80,12 @@ int step_select(Host *host, const Select *step) {
     pool_for(host->pool, prepare, step, step->tokens, TOKENS_PER_JOB);
     Recent keys = keys_of(step);
     remember(&keys, 0, step->size);
-    if (complete_blocks(step, step->tokens - 1) > step->selection.budget) {
-        pool_for(host->pool, score, step, slices_of(step) * step->tokens, 1);
-        pool_for(host->pool, choose, step, step->tokens, 1);
+    for (int start = 0; start < step->tokens; start += step->batch) {
+        Batch batch = {step, start, min(step->batch, step->tokens - start)};
+        int blocks = complete_blocks(step, start + batch.tokens - 1);
+        if (blocks <= step->selection.budget) continue;
+        pool_for(host->pool, score, &batch, ceil_div(blocks, BLOCKS_PER_JOB) * batch.tokens, 1);
+        pool_for(host->pool, choose, &batch, batch.tokens, 1);
     }
     return 0;
 }

@@ -1,95 +1,208 @@
-// Causal attention over an fp16 cache. Keys and values are [kv_heads, capacity, HEAD_SIZE].
-// HEAD_SIZE and WARPS, the warps in a block of `attend`, are set at compile time.
-#include "rope.cuh"
-#include "warp.cuh"
+// Causal attention on tensor cores. A block takes 16 queries of one KV head, so that it reads each cell once for
+// all of them, straight into an mma's operands. Its warps take tiles of 16 positions in turn, each with a
+// running softmax. HEAD_SIZE, INT8, PAGE_SIZE and PROMPT are set at compile time.
+//
+// Outside a prompt, ATTENTION_SPLITS blocks share the tiles and `join_splits` joins their sums. Which warp sums what
+// then depends on the token's position alone, so the width of the pass changes no bit.
+#include "kv_cells.cuh"
 
-constexpr int PAIRS = HEAD_SIZE / 2, PAIRS_PER_LANE = (PAIRS + WARP - 1) / WARP;
+constexpr int WARPS = 4, ROWS = 16, TILE = 16, SPLITS = PROMPT ? 1 : ATTENTION_SPLITS;
+constexpr int KEY_STEPS = (RUNS + 3) / 4, VALUE_STEPS = (RUNS + 7) / 8, STEP_WIDTH = 8 * RUN;
 
-INLINE float2 unpack_halves(uint32_t v) { return make_float2(half_to_float(v), half_to_float(v >> 16)); }
+// A prompt rounds queries and weights to fp16. Other passes also multiply what that rounding left over.
+constexpr int TERMS = PROMPT ? 1 : 2;
 
-// Grid: (heads, tokens), a thread per dimension. The first kv_heads blocks fill the cache too.
-KERNEL rotate_and_store(Attention s) {
-    int head = blockIdx.x, token = blockIdx.y, i = threadIdx.x, position = *s.position + token;
-    Rotation rotate(s.rope, position, i);
-    int64_t query = (token * s.heads + head) * HEAD_SIZE;
-    s.rotated_q[query + i] = rotate(s.q + query);
-    if (head >= s.kv_heads) return;
-    int64_t source = (token * s.kv_heads + head) * HEAD_SIZE, cell = (head * s.capacity + position) * HEAD_SIZE;
-    s.keys[cell + i] = float_to_half(rotate(s.k + source));
-    s.values[cell + i] = float_to_half(s.v[source + i]);
+// Finite, so that a query that has seen no position yet fades without a NaN.
+constexpr float LOWEST = -1e30f;
+
+INLINE uint32_t term_of(float low, float high, int term) {
+    if (term) low -= half_to_float(float_to_half(low)), high -= half_to_float(float_to_half(high));
+    return pack_halves(low, high);
 }
 
-// The position that is a token's n-th to attend to.
-INLINE int selected_position(const Selection &selection, int token, int n) {
-    int size = selection.block_size;
-    return selection.blocks[token * (selection.budget + 1) + n / size] * size + n % size;
-}
+INLINE int quad_id() { return lane_id() / 4; }
 
-INLINE float dot_key(const float *q, const uint4 *key) {
-    float sum = 0;
-#pragma unroll 8
-    for (int i = 0; i < HEAD_SIZE / 8; i++) {
-        uint4 eight = __ldg(key + i);
-        uint32_t words[4] = {eight.x, eight.y, eight.z, eight.w};
-        for (int j = 0; j < 4; j++) {
-            float2 k = unpack_halves(words[j]);
-            sum = fmaf(q[8 * i + 2 * j], k.x, fmaf(q[8 * i + 2 * j + 1], k.y, sum));
-        }
+// A KV head's queries are rows: `rows_per_token` for each token, of which those past its heads are idle.
+struct Query {
+    int token, index;  // `index` is in [tokens, heads]
+    bool idle;
+
+    __device__ __forceinline__ Query(const Attention &s, int rows_per_token, int row) {
+        int group = (int)s.heads / (int)s.kv_heads, at = blockIdx.x * ROWS + row, member = at % rows_per_token;
+        token = min(at / rows_per_token, (int)s.tokens - 1);
+        index = token * s.heads + blockIdx.y * group + member;
+        idle = member >= group || at / rows_per_token >= s.tokens;
     }
-    return sum;
+};
+
+// Any order of dimensions gives the same product, so each lane of a quad takes a whole run.
+typedef Run Queries[TERMS][KEY_STEPS][2][WARP];
+
+INLINE void load_queries(Queries &queries, const Attention &s, int rows_per_token) {
+    for (int at = warp_id(); at < 2 * KEY_STEPS; at += WARPS) {
+        int step = at / 2, half = at % 2, run = 4 * step + lane_id() % 4;
+        Query query(s, rows_per_token, 8 * half + quad_id());
+        float4 q[2] = {};
+        if (!query.idle && run < RUNS)
+            for (int i = 0; i < 2; i++) q[i] = __ldg((const float4 *)s.rotated_q + ((int64_t)query.index * RUNS + run) * 2 + i);
+        for (int term = 0; term < TERMS; term++)
+            queries[term][step][half][lane_id()] = {{term_of(q[0].x, q[0].y, term), term_of(q[0].z, q[0].w, term),
+                                                     term_of(q[1].x, q[1].y, term), term_of(q[1].z, q[1].w, term)}};
+    }
+    __syncthreads();
 }
 
-// Grid: (heads, tokens). Warps take tiles of 32 positions in turn, each with a running softmax:
-// a lane is a position for the scores, and a pair of dimensions for the values.
-KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s) {
-    __shared__ float q[HEAD_SIZE], mixes[WARPS][HEAD_SIZE], largests[WARPS], totals[WARPS];
-    int position = *s.position + blockIdx.y, length = attended_positions(&s.selection, position);
-    int64_t query = (blockIdx.y * s.heads + blockIdx.x) * HEAD_SIZE;
-    int64_t cache = blockIdx.x / ((int)s.heads / (int)s.kv_heads) * s.capacity * HEAD_SIZE;
-    for (int i = threadIdx.x; i < HEAD_SIZE; i += blockDim.x) q[i] = s.rotated_q[query + i] * (float)s.scale;
-    __syncthreads();
+// Lane i knows where the tile's i-th cell is.
+INLINE const uint8_t *cell_at(const uint8_t *own_cell, int i) { return (const uint8_t *)__shfl_sync(ALL_LANES, (uint64_t)own_cell, i); }
 
-    float largest = -INFINITE, total = 0;
-    float2 mix[PAIRS_PER_LANE] = {};
-    for (int first = warp_id() * WARP; first < length; first += WARPS * WARP) {
-        // A lane past the end repeats the last position with a weight of 0, which keeps the loops free of branches.
-        int n = min(first + lane_id(), length - 1);
-        int64_t cell = cache + (int64_t)(length <= position ? selected_position(s.selection, blockIdx.y, n) : n) * HEAD_SIZE;
-        float score = first + lane_id() < length ? dot_key(q, (const uint4 *)(s.keys + cell)) : -INFINITE;
-        float top = max(largest, warp_max(score)), fade = expf(largest - top), weight = expf(score - top);
-        largest = top;
-        total = fmaf(total, fade, weight);
+// A lane's part of a warp's sums, for rows quad_id() and quad_id() + 8: its two halves.
+struct Softmax {
+    float largest[2] = {LOWEST, LOWEST}, total[2] = {};
+    float mix[VALUE_STEPS][RUN][4] = {};  // [step][i][2 * half + j] is number i of run 8 * step + 2 * (lane % 4) + j
+
+    // Turns scores into weights. Those from `visible[half]` on get none.
+    __device__ __forceinline__ void absorb(float (&scores)[2][4], float scale, const int (&visible)[2]) {
+        float fade[2];
 #pragma unroll
-        for (int j = 0; j < PAIRS_PER_LANE; j++) {
-            int pair = min(j * WARP + lane_id(), PAIRS - 1);
-            mix[j].x *= fade, mix[j].y *= fade;
+        for (int half = 0; half < 2; half++) {
+            float top = largest[half];
 #pragma unroll
-            for (int p = 0; p < WARP; p++) {
-                const uint32_t *values = (const uint32_t *)(s.values + __shfl_sync(ALL_LANES, cell, p));
-                float2 value = unpack_halves(__ldg(values + pair));
-                float w = __shfl_sync(ALL_LANES, weight, p);
-                mix[j] = make_float2(fmaf(w, value.x, mix[j].x), fmaf(w, value.y, mix[j].y));
+            for (int i = 0; i < 4; i++) {
+                float &score = scores[i / 2][2 * half + i % 2];
+                score = i / 2 * 8 + lane_id() % 4 * 2 + i % 2 < visible[half] ? score * scale : -INFINITE;
+                top = max(top, score);
+            }
+            for (int distance = 1; distance < 4; distance *= 2) top = max(top, __shfl_xor_sync(ALL_LANES, top, distance));
+            fade[half] = expf(largest[half] - top), largest[half] = top, total[half] *= fade[half];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float &score = scores[i / 2][2 * half + i % 2];
+                total[half] += score = expf(score - top);
+            }
+        }
+        if (__all_sync(ALL_LANES, fade[0] == 1 && fade[1] == 1)) return;
+#pragma unroll
+        for (int i = 0; i < VALUE_STEPS * RUN * 4; i++) mix[i / 4 / RUN][i / 4 % RUN][i % 4] *= fade[i % 4 / 2];
+    }
+
+    __device__ __forceinline__ void add_values(const float (&weights)[2][4], const uint8_t *own_cell) {
+#pragma unroll
+        for (int octet = 0; octet < 2; octet++) {
+            const float *w = weights[octet];
+            int first = 8 * octet + lane_id() % 4 * 2;
+            CellReader even(cell_at(own_cell, first), VALUE), odd(cell_at(own_cell, first + 1), VALUE);
+#pragma unroll
+            for (int step = 0; step < VALUE_STEPS; step++) {
+                Run a = even(8 * step, quad_id()), b = odd(8 * step, quad_id());
+#pragma unroll
+                for (int i = 0; i < RUN; i++) {
+                    uint32_t both = __byte_perm(a.pairs[i / 2], b.pairs[i / 2], i % 2 ? 0x7632 : 0x5410);
+#pragma unroll
+                    for (int term = 0; term < TERMS; term++) mma(mix[step][i], term_of(w[0], w[1], term), term_of(w[2], w[3], term), both);
+                }
             }
         }
     }
+};
 
-    total = warp_sum(total);
-    if (lane_id() == 0) largests[warp_id()] = largest, totals[warp_id()] = total;
+INLINE void score_keys(float (&scores)[2][4], const Queries &queries, const uint8_t *own_cell) {
+    CellReader keys[2] = {{cell_at(own_cell, quad_id()), KEY}, {cell_at(own_cell, 8 + quad_id()), KEY}};
 #pragma unroll
-    for (int j = 0; j < PAIRS_PER_LANE; j++) {
-        int pair = j * WARP + lane_id();
-        if (pair < PAIRS) mixes[warp_id()][2 * pair] = mix[j].x, mixes[warp_id()][2 * pair + 1] = mix[j].y;
+    for (int step = 0; step < KEY_STEPS; step++) {
+        Run runs[2] = {keys[0](4 * step, lane_id() % 4), keys[1](4 * step, lane_id() % 4)};
+#pragma unroll
+        for (int term = 0; term < TERMS; term++) {
+            Run upper = queries[term][step][0][lane_id()], lower = queries[term][step][1][lane_id()];
+#pragma unroll
+            for (int i = 0; i < RUN; i++) mma(scores[i % 2], upper.pairs[i / 2], lower.pairs[i / 2], runs[i % 2].pairs[i / 2]);
+        }
+    }
+}
+
+// One split's sums for one query, before the division.
+struct Partial {
+    float mix[HEAD_SIZE], largest, total;
+};
+
+INLINE void join_warps(const Softmax &softmax, const Attention &s, int rows_per_token) {
+    __shared__ float largests[WARPS][ROWS], totals[WARPS][ROWS], mixes[WARPS][ROWS][STEP_WIDTH + 1];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float total = softmax.total[half];
+        for (int distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+        if (lane_id() % 4 == 0) largests[warp_id()][8 * half + quad_id()] = softmax.largest[half], totals[warp_id()][8 * half + quad_id()] = total;
     }
     __syncthreads();
 
-    for (int i = threadIdx.x; i < HEAD_SIZE; i += blockDim.x) {
-        float top = -INFINITE, sum = 0, weights = 0;
-        for (int w = 0; w < WARPS; w++) top = max(top, largests[w]);
-        for (int w = 0; w < WARPS; w++) {
-            float fade = expf(largests[w] - top);
-            sum = fmaf(fade, mixes[w][i], sum);
-            weights = fmaf(fade, totals[w], weights);
+    constexpr int PER_ROW = WARPS * WARP / ROWS;
+    int row = threadIdx.x / PER_ROW;
+    Query query(s, rows_per_token, row);
+    float top = LOWEST, total = 0, fades[WARPS];
+    for (int w = 0; w < WARPS; w++) top = max(top, largests[w][row]);
+    for (int w = 0; w < WARPS; w++) fades[w] = expf(largests[w][row] - top), total = fmaf(fades[w], totals[w][row], total);
+    Partial *partial = (Partial *)s.partials + (int64_t)query.index * SPLITS + blockIdx.z;
+    if (!PROMPT && !query.idle && threadIdx.x % PER_ROW == 0) partial->largest = top, partial->total = total;
+    float *y = PROMPT ? s.y + (int64_t)query.index * HEAD_SIZE : partial->mix;
+
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; step++) {
+#pragma unroll
+        for (int i = 0; i < RUN * 4; i++)
+            mixes[warp_id()][i % 4 / 2 * 8 + quad_id()][(lane_id() % 4 * 2 + i % 2) * RUN + i / 4] = softmax.mix[step][i / 4][i % 4];
+        __syncthreads();
+        for (int i = threadIdx.x % PER_ROW; i < min(STEP_WIDTH, HEAD_SIZE - step * STEP_WIDTH) && !query.idle; i += PER_ROW) {
+            float sum = 0;
+            for (int w = 0; w < WARPS; w++) sum = fmaf(fades[w], mixes[w][row][i], sum);
+            y[step * STEP_WIDTH + i] = PROMPT ? sum / total : sum;
         }
-        s.y[query + i] = sum / weights;
+        __syncthreads();
     }
+}
+
+// Grid: (rows / ROWS, kv_heads, SPLITS). A block's rows belong to several tokens only if those select nothing.
+KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s, int64_t rows_per_token) {
+    __shared__ Queries queries;
+    auto length_of = [&](int row) { return attended_positions(&s.selection, *s.position + Query(s, rows_per_token, row).token); };
+    int token = Query(s, rows_per_token, ROWS - 1).token, length = length_of(ROWS - 1);
+    int lengths[2] = {length_of(quad_id()), length_of(quad_id() + 8)}, first = (blockIdx.z * WARPS + warp_id()) * TILE;
+    if (blockIdx.z * WARPS * TILE >= length) return;
+
+    // A lane past the end repeats the last position with a weight of 0, which keeps the loops free of branches.
+    auto find_cell = [&](int first) {
+        int n = min(first + lane_id() % TILE, length - 1);
+        return nearest_page(&s, blockIdx.y, attended_page(&s, token, n / PAGE_SIZE)) + n % PAGE_SIZE * CELL_BYTES;
+    };
+    const uint8_t *cell = find_cell(first);
+    load_queries(queries, s, rows_per_token);
+
+    Softmax softmax;
+    for (; first < length; first += SPLITS * WARPS * TILE) {
+        const uint8_t *next = find_cell(first + SPLITS * WARPS * TILE);
+        float scores[2][4] = {};
+        score_keys(scores, queries, cell);
+        softmax.absorb(scores, s.scale, {lengths[0] - first, lengths[1] - first});
+        softmax.add_values(scores, cell);
+        cell = next;
+    }
+    join_warps(softmax, s, rows_per_token);
+}
+
+// Grid: (heads, tokens), a thread per dimension.
+KERNEL join_splits(Attention s) {
+    int64_t query = blockIdx.y * s.heads + blockIdx.x;
+    const Partial *partials = (const Partial *)s.partials + query * SPLITS;
+    int length = attended_positions(&s.selection, *s.position + blockIdx.y);
+    float top = LOWEST, sum = 0, total = 0, largests[SPLITS], mixes[SPLITS], totals[SPLITS];
+#pragma unroll
+    for (int i = 0; i < SPLITS; i++) {
+        bool used = i * WARPS * TILE < length;
+        mixes[i] = used ? partials[i].mix[threadIdx.x] : 0, totals[i] = used ? partials[i].total : 0;
+        top = max(top, largests[i] = used ? partials[i].largest : LOWEST);
+    }
+#pragma unroll
+    for (int i = 0; i < SPLITS; i++) {
+        float fade = expf(largests[i] - top);
+        sum = fmaf(fade, mixes[i], sum), total = fmaf(fade, totals[i], total);
+    }
+    s.y[query * HEAD_SIZE + threadIdx.x] = sum / total;
 }

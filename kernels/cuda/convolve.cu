@@ -3,12 +3,14 @@
 #include "../steps.h"
 #include "warp.cuh"
 
-// A thread per channel, for all tokens: it alone reads and writes that column of the history.
+// Grid: (channels, tokens / ring), a thread per channel. Only the first `ring` tokens reach back into the
+// history, so their thread alone reads and writes that column of it.
 KERNEL convolve(Convolve s) {
     int channel = blockIdx.x * blockDim.x + threadIdx.x;
     if (channel >= s.channels) return;
     Recent inputs = {s.x, s.history, *s.position, (int)s.tokens, (int)s.ring, (int)s.channels};
-    for (int t = 0; t < inputs.tokens; t++) {
+    int first = blockIdx.y * inputs.length;
+    for (int t = first; t < min(first + inputs.length, inputs.tokens); t++) {
         float sum = 0;
 #pragma unroll 4
         for (int tap = 0; tap < (int)s.taps; tap++) {
@@ -17,5 +19,5 @@ KERNEL convolve(Convolve s) {
         }
         s.y[t * s.channels + channel] = silu(sum);
     }
-    remember(&inputs, channel, channel + 1);
+    if (first == 0) remember(&inputs, channel, channel + 1);
 }

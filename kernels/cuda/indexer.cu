@@ -1,92 +1,146 @@
 // Sparse attention's indexer: which blocks of positions each token attends to.
-// THREADS, the threads in a block of each kernel, is set at compile time.
+// HEADS and SIZE are set at compile time, and so are the TOKENS and KEYS that a thread of `score` pairs up.
+//
+//   block_keys  [SIZE / 4, max_blocks, 4]: neighbouring threads read neighbouring keys
 #include "../recent.h"
 #include "rope.cuh"
 #include "warp.cuh"
 
-static_assert(THREADS >= MAX_HEAD_SIZE, "a thread per dimension");
+constexpr int QUADS = SIZE / 4, SCORERS = 128, CHOOSERS = WARP * WARP;
 
-INLINE Recent keys_of(const Select &s) { return {s.k, s.recent, *s.position, (int)s.tokens, (int)s.ring, (int)s.size}; }
+INLINE Recent keys_of(const Select &s) { return {s.k, s.recent, *s.position, (int)s.tokens, (int)s.ring, SIZE}; }
 INLINE int complete_blocks(const Select &s, int token) { return (*s.position + token + 1) / (int)s.selection.block_size; }
 
-// Grid: tokens. Rotates the queries, and makes the key of the block that this token completes.
+// Grid: tokens; a thread per dimension, in whole warps. Rotates the queries, and makes the key of the block that this token completes.
 KERNEL prepare(Select s) {
-    __shared__ float normed[MAX_HEAD_SIZE];
+    __shared__ float normed[SIZE];
     Recent keys = keys_of(s);
-    int i = threadIdx.x, size = s.size, block_size = s.selection.block_size, position = keys.start + blockIdx.x;
-    if (i < size) {
+    int i = threadIdx.x, block_size = s.selection.block_size, position = keys.start + blockIdx.x;
+    if (i < SIZE) {
         Rotation rotate(s.rope, position, i);
-        for (int64_t head = blockIdx.x * s.heads; head < (blockIdx.x + 1) * s.heads; head++)
-            s.rotated_q[head * size + i] = rotate(s.q + head * size);
+        for (int64_t head = blockIdx.x * HEADS; head < (blockIdx.x + 1) * HEADS; head++)
+            s.rotated_q[head * SIZE + i] = rotate(s.q + head * SIZE);
     }
     if ((position + 1) % block_size) return;
 
     int first = position + 1 - block_size;
     float mean = 0;
-    for (int p = first; p <= position && i < size; p++) mean += recent_at(&keys, p)[i] / block_size;
-    float factor = rsqrtf(block_sum(mean * mean) / size + (float)s.eps);
-    if (i < size) normed[i] = mean * factor * s.key_norm[i];
+    for (int p = first; p <= position && i < SIZE; p++) mean += recent_at(&keys, p)[i] / block_size;
+    float factor = rsqrtf(block_sum(mean * mean) / SIZE + (float)s.eps);
+    if (i < SIZE) normed[i] = mean * factor * s.key_norm[i];
     __syncthreads();
-    if (i < size) s.block_keys[(int64_t)(first / block_size) * size + i] = Rotation(s.rope, first, i)(normed);
+    if (i < SIZE) s.block_keys[(i / 4 * s.max_blocks + first / block_size) * 4 + i % 4] = Rotation(s.rope, first, i)(normed);
 }
 
-// Grid: (any number of slices, tokens), a warp per block of positions. It keeps the recent keys too.
-KERNEL score(Select s) {
-    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x < s.size) {
+// Grid: (a batch's tokens / TOKENS, max_blocks / (SCORERS * KEYS)). It keeps the recent keys too.
+// Sums are float32 in the order of the dimensions, so a selection is the same in every kind of pass.
+KERNEL __launch_bounds__(SCORERS) score(Select s, int64_t batch_start) {
+    __shared__ float4 q[TOKENS * HEADS][QUADS];
+    if (batch_start == 0 && blockIdx.x == 0 && blockIdx.y == 0) {
         Recent keys = keys_of(s);
-        remember(&keys, threadIdx.x, threadIdx.x + 1);
+        for (int i = threadIdx.x; i < SIZE; i += SCORERS) remember(&keys, i, i + 1);
     }
-    int blocks = complete_blocks(s, blockIdx.y), quads = s.size / 4;
-    if (blocks <= s.selection.budget) return;  // attention then takes every position
-    for (int block = blockIdx.x * THREADS / WARP + warp_id(); block < blocks; block += gridDim.x * THREADS / WARP) {
-        const float4 *key = (const float4 *)s.block_keys + (int64_t)block * quads;
-        float sum = 0;
-        for (int head = 0; head < s.heads; head++) {
-            const float4 *q = (const float4 *)s.rotated_q + (blockIdx.y * s.heads + head) * quads;
-            float match = 0;
-            for (int i = lane_id(); i < quads; i += WARP) {
-                float4 a = __ldg(q + i), b = __ldg(key + i);
-                match += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
-            }
-            match = warp_sum(match);
-            sum += match > 0 ? match : 0;
+    int row = blockIdx.x * TOKENS, token = batch_start + row, first = blockIdx.y * SCORERS * KEYS;
+    int tokens = min(TOKENS, min((int)s.batch - row, (int)s.tokens - token)), blocks = complete_blocks(s, token + tokens - 1);
+    if (blocks <= s.selection.budget || first >= blocks) return;
+    for (int i = threadIdx.x; i < TOKENS * HEADS * QUADS; i += SCORERS)
+        q[i / QUADS][i % QUADS] = __ldg((const float4 *)s.rotated_q + (int64_t)token * HEADS * QUADS + min(i, tokens * HEADS * QUADS - 1));
+    __syncthreads();
+
+    float matches[TOKENS * HEADS][KEYS] = {};
+    first += threadIdx.x;
+#pragma unroll(KEYS == 1 ? 8 : 2)
+    for (int quad = 0; quad < QUADS; quad++) {
+        float4 keys[KEYS];
+#pragma unroll
+        for (int k = 0; k < KEYS; k++) keys[k] = __ldg((const float4 *)s.block_keys + quad * s.max_blocks + min(first + k * SCORERS, blocks - 1));
+#pragma unroll
+        for (int head = 0; head < TOKENS * HEADS; head++) {
+            float4 a = q[head][quad];
+#pragma unroll
+            for (int k = 0; k < KEYS; k++)
+                matches[head][k] = fmaf(a.w, keys[k].w, fmaf(a.z, keys[k].z, fmaf(a.y, keys[k].y, fmaf(a.x, keys[k].x, matches[head][k]))));
         }
-        if (lane_id() == 0) s.scores[blockIdx.y * s.max_blocks + block] = sum;
     }
+#pragma unroll
+    for (int t = 0; t < TOKENS; t++)
+#pragma unroll
+        for (int k = 0; k < KEYS; k++) {
+            float sum = 0;
+#pragma unroll
+            for (int head = t * HEADS; head < (t + 1) * HEADS; head++) sum += matches[head][k] > 0 ? matches[head][k] : 0;
+            if (t < tokens && first + k * SCORERS < blocks) s.scores[(row + t) * s.max_blocks + first + k * SCORERS] = sum;
+        }
 }
 
-// Grid: tokens. Scores are never negative, so they are ordered as their bits are.
-KERNEL choose(Select s) {
-    __shared__ int counts[WARP], above[THREADS], tied[THREADS];
-    int blocks = complete_blocks(s, blockIdx.x), budget = s.selection.budget;
-    if (blocks <= budget) return;
-    const uint32_t *scores = (const uint32_t *)s.scores + blockIdx.x * s.max_blocks;
-    if (threadIdx.x < WARP) counts[threadIdx.x] = 0;
+// The sum of `count` over the threads before this one, in a block of CHOOSERS.
+INLINE int sum_before(int count) {
+    __shared__ int totals[WARP];
+    int sum = count;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        int other = __shfl_up_sync(ALL_LANES, sum, distance);
+        if (lane_id() >= distance) sum += other;
+    }
     __syncthreads();
+    if (lane_id() == WARP - 1) totals[warp_id()] = sum;
+    __syncthreads();
+    int earlier = lane_id() < warp_id() ? totals[lane_id()] : 0;
+    for (int distance = 1; distance < WARP; distance *= 2) earlier += __shfl_xor_sync(ALL_LANES, earlier, distance);
+    return earlier + sum - count;
+}
 
-    uint32_t cut = 0;  // the lowest score that is selected, found bit by bit
-    for (int bit = 30; bit >= 0; bit--) {
-        int count = 0;
-        for (int block = threadIdx.x; block < blocks; block += THREADS) count += scores[block] >= (cut | 1u << bit);
-        count = warp_sum(count);
-        if (lane_id() == 0) atomicAdd(&counts[bit], count);
+struct Cut {
+    uint32_t score;  // the lowest that is selected
+    int ties;        // how many blocks of just that score are
+};
+
+// Scores are never negative, so they are ordered as their bits are. Each round counts them by 11 more bits.
+INLINE Cut find_cut(const uint32_t *scores, int blocks, int budget) {
+    __shared__ int counts[2 * CHOOSERS];
+    __shared__ Cut found;
+    Cut cut = {0, budget};
+    for (int open_bits = 31; open_bits;) {
+        int shift = max(open_bits - 11, 0), high = 2 * (CHOOSERS - threadIdx.x) - 1;  // a thread has two bins, from the top down
+        counts[high] = counts[high - 1] = 0;
         __syncthreads();
-        if (counts[bit] >= budget) cut |= 1u << bit;
+#pragma unroll 8
+        for (int block = threadIdx.x; block < blocks; block += CHOOSERS) {
+            uint32_t excess = __ldg(scores + block) - cut.score;
+            if (!(excess >> open_bits)) atomicAdd(&counts[excess >> shift], 1);
+        }
+        __syncthreads();
+        int above = sum_before(counts[high] + counts[high - 1]);
+        for (int bin = high; bin >= high - 1; above += counts[bin--])
+            if (above < cut.ties && cut.ties <= above + counts[bin]) found = {cut.score + (bin << shift), cut.ties - above};
+        __syncthreads();
+        cut = found, open_bits = shift;
     }
+    return cut;
+}
 
-    // Each thread lists the winners of one range, after those of the ranges before it.
-    int range = (blocks + THREADS - 1) / THREADS, begin = threadIdx.x * range, end = min(begin + range, blocks);
-    int own_above = 0, own_tied = 0;
-    for (int block = begin; block < end; block++) own_above += scores[block] > cut, own_tied += scores[block] == cut;
-    above[threadIdx.x] = own_above, tied[threadIdx.x] = own_tied;
-    __syncthreads();
-    int above_before = 0, tied_before = 0, ties = budget;
-    for (int other = 0; other < THREADS; other++) {
-        ties -= above[other];
-        if (other < threadIdx.x) above_before += above[other], tied_before += tied[other];
+// Grid: a batch's tokens.
+KERNEL __launch_bounds__(CHOOSERS) choose(Select s, int64_t batch_start) {
+    int64_t token = batch_start + blockIdx.x;
+    int blocks = complete_blocks(s, token), budget = s.selection.budget;
+    if (blocks <= budget) return;  // attention then takes every position
+    const uint32_t *scores = (const uint32_t *)s.scores + blockIdx.x * s.max_blocks;
+    Cut cut = find_cut(scores, blocks, budget);
+
+    // Each warp lists the winners of one range, after those of the ranges before it.
+    int range = (blocks + CHOOSERS - 1) / CHOOSERS * WARP, begin = warp_id() * range, end = min(begin + range, blocks);
+    int above = 0, tied = 0;
+#pragma unroll 8
+    for (int block = begin + lane_id(); block < end; block += WARP) above += scores[block] > cut.score, tied += scores[block] == cut.score;
+    above = __shfl_sync(ALL_LANES, sum_before(above), 0), tied = __shfl_sync(ALL_LANES, sum_before(tied), 0);
+
+    int32_t *chosen = s.selection.blocks + token * (budget + 1);
+    uint32_t earlier_lanes = (1u << lane_id()) - 1;
+    for (int block = begin + lane_id(); block - lane_id() < end; block += WARP) {
+        bool is_above = block < end && scores[block] > cut.score, is_tied = block < end && scores[block] == cut.score;
+        uint32_t aboves = __ballot_sync(ALL_LANES, is_above), ties = __ballot_sync(ALL_LANES, is_tied);
+        int tied_before = tied + __popc(ties & earlier_lanes);
+        if (is_above || (is_tied && tied_before < cut.ties)) chosen[above + __popc(aboves & earlier_lanes) + min(tied_before, cut.ties)] = block;
+        above += __popc(aboves), tied += __popc(ties);
     }
-    int32_t *chosen = s.selection.blocks + (int64_t)blockIdx.x * (budget + 1);
-    for (int block = begin, at = above_before + min(tied_before, ties); block < end; block++)
-        if (scores[block] > cut || (scores[block] == cut && tied_before++ < ties)) chosen[at++] = block;
     if (threadIdx.x == 0) chosen[budget] = blocks;
 }

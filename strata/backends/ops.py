@@ -4,7 +4,8 @@ Activations, weights and states are handles that only their backend looks into. 
 [tokens, width] float32. No op changes its inputs, other than its state.
 
 A pass starts at position 0, or where the last one ended. After a window it may also start inside
-that window: the tokens from there on are rejected, and leave no trace in any state.
+that window: the tokens from there on are rejected, and leave no trace in any state. With only
+attention and indexer state, it may start up to MAX_WINDOW positions before the furthest end of any pass.
 """
 
 from collections.abc import Callable, Sequence

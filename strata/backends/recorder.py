@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from strata.backends import steps
 from strata.backends.ops import RowIds
+from strata.backends.shapes import ATTENTION_SPLITS, PROMPT_TOKENS
 from strata.backends.steps import MATMUL_FANOUT, Matrix
 from strata.backends.workspace import Buffer, Workspace
 from strata.pack.experts import ExpertLayout
 from strata.pack.rows import RowTable
+
+_SCORED_TOKENS = 256  # at a time, since each has a score for every block of the context
 
 
 class Vector(NamedTuple):
@@ -26,6 +29,7 @@ class State(NamedTuple):
     positions: int
     buffers: dict[str, int]
     rope: steps.Rope
+    cache: steps.KvCache
 
 
 class Routing(NamedTuple):
@@ -169,23 +173,28 @@ class Recorder:
     def select(self, q: Buffer, k: Buffer, key_norm: Vector, state: State) -> Selection:
         shape, max_blocks = state.shape, state.shape.max_blocks(state.positions)
         assert q.width == shape.heads * shape.size and k.width == key_norm.size == shape.size
-        rotated_q, scores = self._take(q.rows, q.width), self._take(q.rows, max_blocks)
+        rotated_q, scores = self._take(q.rows, q.width), self._take(min(q.rows, _SCORED_TOKENS), max_blocks)
         blocks = self._take(q.rows, shape.budget + 1)
         selection = steps.Selection(blocks.address, shape.block_size, shape.budget)
         inputs = q.address, k.address, key_norm.address, state.rope, self._position
         written = state.buffers["recent"], state.buffers["block_keys"], rotated_q.address, scores.address, selection
-        self.steps.append(
-            steps.Select(*inputs, *written, q.rows, shape.heads, shape.size, shape.ring, max_blocks, float(shape.eps))
-        )
+        sizes = q.rows, shape.heads, shape.size, shape.ring, max_blocks, scores.rows
+        self.steps.append(steps.Select(*inputs, *written, *sizes, float(shape.eps)))
         return Selection(selection, blocks)
 
     def attention(self, q: Buffer, k: Buffer, v: Buffer, cache: State, selection: Selection | None = None) -> Buffer:
-        shape = cache.shape
+        shape, kv = cache.shape, cache.cache
+        assert not selection or selection.step.block_size == kv.page_size
         assert q.width == shape.heads * shape.head_size and k.width == v.width == shape.kv_heads * shape.head_size
         rotated_q, y = self._take(q.rows, q.width), self._take(q.rows, q.width)
+        staging = partials = None
+        if q.rows < PROMPT_TOKENS:
+            partials = self._take(q.rows * shape.heads * ATTENTION_SPLITS, shape.head_size + 2)
+        elif kv.slots:  # so many tokens select most pages, and each page many times
+            staging = self._take(shape.kv_heads * kv.page_count, kv.page_bytes // 4)
         inputs = q.address, k.address, v.address, cache.rope, selection.step if selection else steps.Selection()
-        written = cache.buffers["keys"], cache.buffers["values"], rotated_q.address, y.address
-        sizes = q.rows, shape.heads, shape.kv_heads, shape.head_size, shape.capacity(cache.positions)
+        written = kv, _address(staging), _address(partials), rotated_q.address, y.address
+        sizes = q.rows, shape.heads, shape.kv_heads, shape.head_size
         self.steps.append(steps.Attention(*inputs, self._position, *written, *sizes, float(shape.scale)))
         return y
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from strata.backends import steps
 from strata.backends.foresight import GuestSlots
+from strata.backends.kv_cache import allocate_cache
 from strata.backends.memory import Memory, address_of, bytes_at
 from strata.backends.ops import Forward, Output
 from strata.backends.recorder import Feed, Recorder, Shelf, State, Steer, Vector
@@ -17,7 +18,7 @@ from strata.backends.workspace import Buffer, Workspace
 from strata.pack.experts import ExpertLayout
 from strata.pack.tensor import Tensor
 
-_BY_POSITION = ("keys", "values", "block_keys")  # state buffers that a checkpoint leaves out
+_BY_POSITION = ("block_keys",)  # state buffers that a checkpoint leaves out, as it does the KV cache
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,15 @@ class RecordingBackend:
         return Vector(address, values.size)
 
     def state(self, shape: StateShape, positions: int) -> State:
-        sizes = shape.buffers(positions)
-        buffers = {name: self._memory.allocate_vram(size, sparse=True) for name, size in sizes.items()}
-        self._recurrent += [(buffers[name], size) for name, size in sizes.items() if name not in _BY_POSITION]
         rope = steps.Rope()
         if isinstance(shape, AttentionShape | IndexerShape):
             rope = steps.Rope(*self.vector(shape.rope.frequencies()), shape.rope.neighbours)
-        return State(shape, positions, buffers, rope)
+        if isinstance(shape, AttentionShape):
+            return State(shape, positions, {}, rope, allocate_cache(self._memory, shape, positions, self._kv))
+        sizes = shape.buffers(positions)
+        buffers = {name: self._memory.allocate_vram(size, sparse=True) for name, size in sizes.items()}
+        self._recurrent += [(buffers[name], size) for name, size in sizes.items() if name not in _BY_POSITION]
+        return State(shape, positions, buffers, rope, steps.KvCache())
 
     def shelf(self, rows: int, width: int) -> Shelf:
         shelf = Shelf(self._memory.allocate_vram(4 * rows * width), rows, width)

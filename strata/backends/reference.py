@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 
 from strata.backends.memory import bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program, RowIds
-from strata.backends.shapes import MAX_WINDOW, KvOptions, Rope, StateShape
+from strata.backends.shapes import KV_GROUP, MAX_WINDOW, KvOptions, Rope, StateShape
 from strata.backends.steering import Steering
 from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
@@ -20,6 +20,7 @@ from strata.pack.tensor import Tensor
 class State(NamedTuple):
     shape: Any  # the StateShape of the op that it belongs to
     by_position: dict[int, torch.Tensor]
+    int8: bool  # if it is a KV cache
 
 
 class Routing(NamedTuple):
@@ -45,7 +46,7 @@ class ReferenceBackend:
 
     def state(self, shape: StateShape, positions: int) -> State:
         self._kept.append({})
-        return State(shape, self._kept[-1])
+        return State(shape, self._kept[-1], self._kv.dtype == "int8")
 
     def shelf(self, rows: int, width: int) -> dict[int, torch.Tensor]:
         self._kept.append({})
@@ -173,7 +174,8 @@ class _ReferenceOps:
     ) -> torch.Tensor:
         shape = cache.shape
         q, k, v = (x.reshape(len(x), -1, shape.head_size) for x in (q, k, v))
-        history = self._history(torch.stack([_rotate(k, self._positions, shape.rope), v], 1), cache)
+        cells = torch.stack([_rotate(k, self._positions, shape.rope), v], 1)
+        history = self._history(_through_int8(cells) if cache.int8 else cells, cache)
         keys, values = history.repeat_interleave(shape.heads // shape.kv_heads, 2).unbind(1)
         scores = torch.einsum("thd,phd->htp", _rotate(q, self._positions, shape.rope), keys) * shape.scale
         allowed = torch.arange(len(history)) <= self._positions[:, None]
@@ -247,6 +249,15 @@ def _mix(
         hidden = silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
         y[tokens] += routing.weights[tokens, ranks, None] * (hidden @ down.T)
     return y
+
+
+def _through_int8(heads: torch.Tensor) -> torch.Tensor:
+    """Keys or values, as an int8 cache gives them back."""
+    groups = []
+    for x in torch.split(heads, KV_GROUP, -1):
+        scale = (x.abs().amax(-1, keepdim=True) / 127).half().float()
+        groups.append(((x / scale).nan_to_num().round().clamp(-127, 127) * scale).half().float())
+    return torch.cat(groups, -1)
 
 
 def _rotate(heads: torch.Tensor, positions: torch.Tensor, rope: Rope) -> torch.Tensor:

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_WINDOW = 8  # tokens in a decode window, which may yet be rejected; a wider pass is a prompt chunk
+PROMPT_TOKENS = 64  # from here on a GPU pass has kernels of its own, which round differently
 
 # What the kernels take, as in kernels/steps.h.
 ROW_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, KV_TILE = 16, 8, 256, 32
 STATE_MULTIPLE, MAX_STATE_SIZE, MAX_EXPERTS, MAX_USED = 16, 128, 1024, 32
+KV_GROUP, ATTENTION_SPLITS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,10 @@ class AttentionShape:
     rope: Rope
     indexer: "IndexerShape | None" = None  # that selects what this layer attends to
 
-    def capacity(self, positions: int) -> int:
-        return -(-positions // KV_TILE) * KV_TILE
-
-    def buffers(self, positions: int) -> dict[str, int]:
-        """Bytes, by the name of the step's field."""
-        return dict.fromkeys(("keys", "values"), 2 * self.kv_heads * self.head_size * self.capacity(positions))
+    @property
+    def page_size(self) -> int:
+        """The positions that the cache keeps together."""
+        return self.indexer.block_size if self.indexer else KV_TILE
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class IndexerShape:
         return positions // self.block_size + 1
 
     def buffers(self, positions: int) -> dict[str, int]:
+        """Bytes, by the name of the step's field."""
         return {"recent": 4 * self.ring * self.size, "block_keys": 4 * self.max_blocks(positions) * self.size}
 
 

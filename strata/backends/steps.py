@@ -159,7 +159,19 @@ class Select(NamedTuple):
     size: int
     ring: int
     max_blocks: int
+    batch: int
     eps: float
+
+
+class KvCache(NamedTuple):
+    pages: int = 0
+    slots: int = 0
+    tags: int = 0
+    page_size: int = 0
+    page_bytes: int = 0
+    page_count: int = 0
+    slot_count: int = 0
+    int8: bool = False
 
 
 class Attention(NamedTuple):
@@ -169,15 +181,15 @@ class Attention(NamedTuple):
     rope: Rope
     selection: Selection
     position: int
-    keys: int
-    values: int
+    cache: KvCache
+    staging: int
+    partials: int
     rotated_q: int
     y: int
     tokens: int
     heads: int
     kv_heads: int
     head_size: int
-    capacity: int
     scale: float
 
 

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from strata.backends import steps
 from strata.backends.cuda.modules import Module
+from strata.backends.shapes import ATTENTION_SPLITS, MAX_WINDOW, PROMPT_TOKENS
 from strata.pack.formats import FORMATS
 
 WARP, THREADS = 32, 256
-PROMPT_TOKENS = 64  # from here on a pass has kernels of its own, which round differently
-_MULTIPLY_WARPS, _FEW_ROWS, _SCORING_BLOCKS = 4, 4096, 256
+_MULTIPLY_WARPS, _FEW_ROWS = 4, 4096
+_QUERY_ROWS, _ATTENTION_THREADS, _STAGING_BLOCKS = 16, 128, 512  # the first two as in kernels/cuda/attention.cu
+_SCORERS, _CHOOSERS, _SCORED_HEADS = 128, 1024, 32  # the first two as in kernels/cuda/indexer.cu
 
-ROWS, CONVOLVE, INDEXER = Module("rows.cu"), Module("convolve.cu"), Module("indexer.cu", (("THREADS", THREADS),))
+ROWS, CONVOLVE = Module("rows.cu"), Module("convolve.cu")
 
 
 class Launch(NamedTuple):
@@ -54,10 +56,6 @@ class Tiling(NamedTuple):
         return _MULTIPLY_WARPS * WARP
 
 
-def attention_module(head_size: int, warps: int) -> Module:
-    return Module("attention.cu", (("HEAD_SIZE", head_size), ("WARPS", warps)))
-
-
 def deltanet_module(size: int) -> Module:
     return Module("deltanet.cu", (("SIZE", size),))
 
@@ -86,15 +84,12 @@ def launches_of(step: steps.Step) -> list[Launch]:
         case steps.Affinity():
             return [Launch(ROWS, "affinity", (step.rows,), THREADS, (step,))]
         case steps.Convolve():
-            return [Launch(CONVOLVE, "convolve", (_blocks(step.channels, 2 * WARP),), 2 * WARP, (step,))]
+            grid = (_blocks(step.channels, 2 * WARP), _blocks(step.tokens, step.ring))
+            return [Launch(CONVOLVE, "convolve", grid, 2 * WARP, (step,))]
         case steps.DeltaNet():
-            return [Launch(deltanet_module(step.size), "deltanet", (step.value_heads,), step.size, (step,))]
+            return [Launch(deltanet_module(step.size), "deltanet", (step.value_heads,), 2 * step.size, (step,))]
         case steps.Select():
-            return [
-                Launch(INDEXER, "prepare", (step.tokens,), THREADS, (step,)),
-                Launch(INDEXER, "score", (_blocks(_SCORING_BLOCKS, step.tokens), step.tokens), THREADS, (step,)),
-                Launch(INDEXER, "choose", (step.tokens,), THREADS, (step,)),
-            ]
+            return _select_launches(step)
         case steps.Route():
             return [Launch(ROWS, "route", (step.tokens,), WARP, (step,))]
         case steps.Combine():
@@ -105,10 +100,40 @@ def launches_of(step: steps.Step) -> list[Launch]:
             grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens))
             return [Launch(module, "matmul", grid, tiling.threads, (step,))]
         case steps.Attention():
-            warps = 2 if step.tokens >= PROMPT_TOKENS else 16  # a window has few blocks, so each must be wide
-            module = attention_module(step.head_size, warps)
-            return [
-                Launch(module, "rotate_and_store", (step.heads, step.tokens), step.head_size, (step,)),
-                Launch(module, "attend", (step.heads, step.tokens), warps * WARP, (step,)),
-            ]
+            return _attention_launches(step)
     raise TypeError(f"no kernel for {type(step).__name__}")
+
+
+def _select_launches(step: steps.Select) -> list[Launch]:
+    """A thread's sums, tokens x heads x keys, are in registers. A window has few tokens, so it needs more threads."""
+    tokens = 1 if step.tokens == 1 else max(1, min(MAX_WINDOW, _SCORED_HEADS // step.heads))
+    keys = 4 if step.tokens >= PROMPT_TOKENS else 1
+    module = Module("indexer.cu", (("HEADS", step.heads), ("SIZE", step.size), ("TOKENS", tokens), ("KEYS", keys)))
+    launches = [Launch(module, "prepare", (step.tokens,), WARP * _blocks(step.size, WARP), (step,))]
+    for start in range(0, step.tokens, step.batch):
+        count = min(step.batch, step.tokens - start)
+        grid = (_blocks(count, tokens), _blocks(step.max_blocks, keys * _SCORERS))
+        launches.append(Launch(module, "score", grid, _SCORERS, (step, start)))
+        launches.append(Launch(module, "choose", (count,), _CHOOSERS, (step, start)))
+    return launches
+
+
+def _attention_launches(step: steps.Attention) -> list[Launch]:
+    cells, prompt = (("HEAD_SIZE", step.head_size), ("INT8", int(step.cache.int8))), step.tokens >= PROMPT_TOKENS
+    cache = Module("kv_cache.cu", cells)
+    attention = Module("attention.cu", (*cells, ("PAGE_SIZE", step.cache.page_size), ("PROMPT", int(prompt))))
+    by_head, threads = (step.heads, step.tokens), WARP * max(2, _blocks(step.head_size, WARP))
+    launches = [Launch(cache, "rotate_and_store", by_head, threads, (step,))]
+    if step.staging:
+        launches.append(Launch(cache, "stage", (_STAGING_BLOCKS,), THREADS, (step,)))
+    elif step.cache.slots:
+        launches.append(Launch(cache, "fetch", (step.selection.budget + 1, step.tokens), THREADS, (step,)))
+
+    rows = step.heads // step.kv_heads  # for each token
+    if step.selection.blocks or not prompt:
+        rows = _QUERY_ROWS * _blocks(rows, _QUERY_ROWS)
+    grid = (_blocks(step.tokens * rows, _QUERY_ROWS), step.kv_heads, 1 if prompt else ATTENTION_SPLITS)
+    launches.append(Launch(attention, "attend", grid, _ATTENTION_THREADS, (step, rows)))
+    if not prompt:
+        launches.append(Launch(attention, "join_splits", by_head, step.head_size, (step,)))
+    return launches

@@ -1,0 +1,130 @@
+"""The time in Flash-Next's stateful ops over a long prompt, and in decode before and after it.
+
+Inputs are random and no model is loaded. Random queries share few blocks, which is the worst case for `kv.resident`.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.random_model import Shape, metadata_of, random_weights, write_gguf
+from strata.backends.native import supported_simd
+from strata.backends.ops import Activation, Backend, Forward, Ops, Program, Weight
+from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, KvOptions, Rope
+from strata.engine.devices import open_device
+from strata.engine.fill import fill_tiers
+from strata.engine.settings import Settings
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.tiers.budget import Budget
+
+INDEXER = IndexerShape(4, 128, 4, 512, Rope(1e7, 64), 1e-6)
+ATTENTION = AttentionShape(24, 2, 256, 1 / 16, Rope(1e7, 64), INDEXER)
+DELTANET = DeltaNetShape(16, 48, 128)
+ATTENTION_LAYERS, DELTANET_LAYERS = 12, 36
+INPUTS = {"q": 6144, "k": 512, "v": 512, "index_q": 512, "index_k": 128, "qkv": DELTANET.channels, "gates": 48}
+VOCABULARY, WIDTHS, WINDOWS, SHORT = 1024, (1, 4, 8), 40, 64
+random = np.random.default_rng(0)
+
+
+def attention_layers(backend: Backend, tables: dict[str, Weight], positions: int) -> Forward:
+    states = [(backend.state(INDEXER, positions), backend.state(ATTENTION, positions)) for _ in range(ATTENTION_LAYERS)]
+    norm = backend.vector(np.ones(INDEXER.size, np.float32))
+
+    def forward(ops: Ops) -> Activation:
+        q, k, v, index_q, index_k = (ops.embed(tables[name], 1) for name in ("q", "k", "v", "index_q", "index_k"))
+        for index, cache in states:
+            y = ops.attention(q, k, v, cache, ops.select(index_q, index_k, norm, index))
+        return ops.last(y)
+
+    return forward
+
+
+def deltanet_layers(backend: Backend, tables: dict[str, Weight], positions: int) -> Forward:
+    shapes = ConvolutionShape(DELTANET.channels, 4), DELTANET
+    states = [[backend.state(shape, positions) for shape in shapes] for _ in range(DELTANET_LAYERS)]
+    taps = backend.vector(random.standard_normal((4, DELTANET.channels), np.float32))
+    rates = backend.vector(np.full(DELTANET.value_heads, -0.2, np.float32))
+
+    def forward(ops: Ops) -> Activation:
+        qkv, gates = ops.embed(tables["qkv"], 1), ops.embed(tables["gates"], 1)
+        for history, state in states:
+            y = ops.deltanet(ops.convolve(qkv, taps, history), gates, gates, rates, rates, state)
+        return ops.last(y)
+
+    return forward
+
+
+def seconds(program: Program, width: int, position: int) -> float:
+    tokens = random.integers(0, VOCABULARY, width).tolist()
+    start = time.perf_counter()
+    values = program(tokens, position).values
+    elapsed = time.perf_counter() - start
+    assert np.isfinite(values).all()
+    return elapsed
+
+
+def measure(backend: Backend, forward: Forward, prompt: int, chunk: int) -> str:
+    programs = {width: backend.record(forward, width) for width in {*WIDTHS, SHORT, chunk, prompt % chunk or chunk}}
+
+    def passes(width: int, begin: int, end: int) -> list[float]:
+        widths = {position: min(width, end - position) for position in range(begin, end, width)}
+        return [seconds(programs[count], count, position) for position, count in widths.items()]
+
+    def decode(position: int) -> str:
+        medians = []
+        for width in WIDTHS:
+            medians.append(statistics.median(passes(width, position, position + WINDOWS * width)))
+            position += WINDOWS * width
+        return " / ".join(f"{1e3 * median:.2f}" for median in medians)
+
+    passes(SHORT, 0, SHORT)
+    short = decode(SHORT)
+    return f"prompt {sum(passes(chunk, 0, prompt)):.2f} s; ms a window, short: {short}, long: {decode(prompt)}"
+
+
+def run(settings: Settings, parts: list[Callable[..., Forward]], prompt: int, chunk: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as resources:
+        inputs = [(name, random.standard_normal((VOCABULARY, width), np.float32)) for name, width in INPUTS.items()]
+        pack = Pack(write_gguf(Path(folder) / "inputs.gguf", {"general.architecture": "none"}, inputs, lambda _: "F32"))
+        tiny = write_gguf(Path(folder) / "tiny.gguf", metadata_of(Shape()), random_weights(Shape()), lambda _: "F32")
+        layout = model_of(Pack(tiny)).experts  # a backend opens only beside some experts
+        store, backend = open_device(layout, settings, resources)
+        fill_tiers(store, replace(settings, vram=Budget(100, "%")), np.arange(layout.layers * layout.experts))
+        tables = {name: backend.matrix(pack.tensors[name]) for name in INPUTS}
+        for part in parts:
+            result = measure(backend, part(backend, tables, settings.max_context), prompt, chunk)
+            print(f"{part.__name__}, {settings.kv.dtype}, resident {settings.kv.resident}: {result}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    for name, default in [("prompt", 100_000), ("chunk", 4096), ("max-context", 196_608), ("resident", 16_384)]:
+        parser.add_argument(f"--{name}", type=int, default=default, help="tokens")
+    parser.add_argument("--threads", type=int, default=2)
+    options = parser.parse_args()
+    if (needed := max(options.prompt, SHORT) + WINDOWS * sum(WIDTHS)) > options.max_context:
+        parser.error(f"--max-context must be at least {needed}")
+
+    print(f"Windows of {' / '.join(map(str, WIDTHS))} tokens, on random inputs")
+    for kv, parts in [
+        (KvOptions("int8", options.resident), [attention_layers, deltanet_layers]),
+        (KvOptions("int8"), [attention_layers]),
+        (KvOptions("f16"), [attention_layers]),
+    ]:
+        settings = Settings(
+            options.device, options.threads, supported_simd()[0], max_context=options.max_context, kv=kv
+        )
+        run(settings, parts, options.prompt, min(options.chunk, options.prompt))
+
+
+if __name__ == "__main__":
+    main()

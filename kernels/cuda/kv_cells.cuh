@@ -1,0 +1,63 @@
+// The GPU's order inside a page: a cell for each position, with its key, its value and, in int8, their scales.
+// Both are read and written in runs of 8 numbers. HEAD_SIZE and INT8 are set at compile time.
+#pragma once
+#include "../kv_cache.h"
+#include "halves.cuh"
+#include "warp.cuh"
+
+enum Side { KEY, VALUE };
+constexpr int RUN = 8, RUNS = HEAD_SIZE / RUN, RUNS_PER_GROUP = KV_GROUP / RUN;
+constexpr int SIDE_BYTES = HEAD_SIZE * (INT8 ? 1 : 2), CELL_BYTES = 2 * SIDE_BYTES + (INT8 ? 4 * KV_SCALES : 0);
+
+struct alignas(16) Run {
+    uint32_t pairs[RUN / 2];  // of fp16
+};
+
+// One side of one cell.
+struct CellReader {
+    const uint8_t *numbers;
+    uint64_t scales = 0;
+
+    __device__ __forceinline__ CellReader(const uint8_t *cell, Side side) : numbers(cell + side * SIDE_BYTES) {
+        if (INT8) scales = load_u64(cell + 2 * SIDE_BYTES + side * 2 * KV_SCALES, 8);
+    }
+
+    // Run `first + own`, where `first` is a constant in the same group. Runs past the head's end repeat its last.
+    __device__ __forceinline__ Run operator()(int first, int own) const {
+        int run = first + RUNS_PER_GROUP <= RUNS ? first + own : min(first + own, RUNS - 1);
+        if (!INT8) {
+            uint4 halves = __ldg((const uint4 *)numbers + run);
+            return {{halves.x, halves.y, halves.z, halves.w}};
+        }
+        // Under the high byte 0x64, the byte code + 128 makes the fp16 number 1152 + code.
+        uint64_t bytes = load_u64(numbers + RUN * run, 8) ^ 0x8080808080808080;
+        uint32_t scale = __byte_perm(scales >> first / RUNS_PER_GROUP * 16, 0, 0x1010);
+        Run result;
+#pragma unroll
+        for (int i = 0; i < RUN / 2; i++) {
+            uint32_t biased = __byte_perm(bytes >> i / 2 * 32, 0x64, i % 2 ? 0x4342 : 0x4140);
+            result.pairs[i] = multiply_halves(subtract_halves(biased, 0x64806480), scale);
+        }
+        return result;
+    }
+};
+
+// A whole warp writes one side of a cell, a run per lane.
+INLINE void write_cell(uint8_t *cell, Side side, const float *head) {
+    int run = min(lane_id(), RUNS - 1);
+    const float *x = head + run * RUN;
+    if (!INT8) {
+        Run halves;
+        for (int i = 0; i < RUN / 2; i++) halves.pairs[i] = pack_halves(x[2 * i], x[2 * i + 1]);
+        if (lane_id() < RUNS) ((Run *)(cell + side * SIDE_BYTES))[run] = halves;
+        return;
+    }
+    uint32_t largest = 0;
+    for (int i = 0; i < RUN; i++) largest = max(largest, magnitude_bits(x[i]));
+    for (int distance = 1; distance < RUNS_PER_GROUP; distance *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    uint16_t scale = group_scale(largest);
+    uint64_t codes = 0;
+    for (int i = 0; i < RUN; i++) codes |= (uint64_t)(uint8_t)int8_code(x[i], scale) << 8 * i;
+    if (lane_id() < RUNS) ((uint64_t *)(cell + side * SIDE_BYTES))[run] = codes;
+    if (lane_id() % RUNS_PER_GROUP == 0) ((uint16_t *)(cell + 2 * SIDE_BYTES))[side * KV_SCALES + lane_id() / RUNS_PER_GROUP] = scale;
+}
