@@ -157,6 +157,12 @@ def test_a_path_that_is_not_this_models_head_is_named(family, head, message):
         head_of(tiny(family).path, tiny(family).path.parent / head)
 
 
+@pytest.mark.parametrize("form", ["sidecar", "packed"])
+def test_a_head_given_as_the_model_is_named(form):
+    with pytest.raises(StrataError, match=r"MTP draft head.*speculation\.path"):
+        model_of(Pack(tiny_head("qwen4exp", form).path))
+
+
 @pytest.mark.parametrize("form", ["shared", "packed", "folder"])
 def test_a_head_of_another_width_is_named(form):
     oracle = tiny_head("qwen4exp", form)

@@ -78,7 +78,8 @@ class Pack:
         if kind in ("adapter", "imatrix"):
             what = "a LoRA adapter" if kind == "adapter" else "an importance matrix"
             raise self.error(f"this is {what}, not a language model. Name the model's own file.")
-        if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
+        drafts = any(".nextn." in name or name.startswith("mtp.") for name in names)
+        if drafts and not any(name.startswith("blk.0.") for name in names):
             raise self.error(
                 "this is an MTP draft head, not a whole model. Name the model's own file, and give this one as "
                 "speculation.path."
