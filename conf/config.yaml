@@ -5,6 +5,7 @@ defaults:
   - pack: granite
   - tier: adaptive
   - lookahead: auto
+  - speculation: none
   - workload: languages
   - _self_
 

@@ -125,7 +125,7 @@ class Shuffled(Executor):
         self.store, self.random, self.jobs = store, random, []
 
     def submit(self, job):
-        is_read = job.func == self.store.file.read
+        is_read = job.func == self.store.read
         target, size = (job.args[1], self.store.layout.slot_size(job.args[0])) if is_read else job.args[::2]
         bytes_at(target, size)[:] = 0xEE
         self.jobs.append((job, Future()))

@@ -7,7 +7,7 @@ import os
 import platform
 import shlex
 import subprocess
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_void_p
 from pathlib import Path
 
 from strata.backends import codebooks
@@ -24,6 +24,9 @@ FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O3", "-ffp-contract=off", "-fno-math-e
 _SIGNATURES = {
     "file_open": (c_void_p, [c_void_p]),
     "file_close": (None, [c_void_p]),
+    "file_fetch": (c_void_p, [c_void_p, c_int64, c_bool]),
+    "file_wait": (c_int, [c_void_p, c_void_p]),
+    "file_settle": (c_int, [c_void_p]),
     "file_stage": (c_int, [c_void_p, c_int64, c_void_p]),
     "host_open": (c_void_p, [c_int64, c_void_p, c_void_p, c_void_p, c_void_p]),
     "host_close": (None, [c_void_p]),

@@ -18,6 +18,7 @@ from strata.models.model import Model, Network
 from strata.policies.lookahead import Decision, Lookahead, Never
 from strata.policies.placement import Placement, Static
 from strata.policies.routing import TailSkip
+from strata.policies.speculation import Plain, Speculation
 from strata.tiers.mover import Mover
 from strata.tiers.store import TieredStore
 
@@ -29,6 +30,7 @@ _MOVER_THREADS = 2  # so that copies need not wait behind a read
 class Policies:
     placement: Placement = field(default_factory=Static)
     lookahead: Lookahead = field(default_factory=Never)
+    speculation: Speculation = field(default_factory=Plain)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from strata.policies.placement import Placement, Start
 from strata.policies.routing import TailSkip
 from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
-from strata.tiers.store import TieredStore
+from strata.tiers.store import Store
 from strata.tiers.trace import Recording
 
 
 class Tiering:
     def __init__(
-        self, store: TieredStore, mover: Mover, placement: Placement, skip: TailSkip, ranking: NDArray[np.intp]
+        self, store: Store, mover: Mover, placement: Placement, skip: TailSkip, ranking: NDArray[np.intp]
     ) -> None:
         self._store, self._mover, self._placement, self._skip = store, mover, placement, skip
         self._tiers = store.tiers.view()
@@ -25,7 +25,7 @@ class Tiering:
         self._entries = np.zeros(len(Tier), np.int64)  # that each tier served
         self._counts = dict.fromkeys(("windows", "skipped", "lookahead_predictions", "misses", "foreseen"), 0)
         self._keep, self._observe_prompt = (getattr(placement, name, None) for name in ("keep", "observe_prompt"))
-        self._turn, self._seconds = 0, 0.0
+        self._turn, self.seconds = 0, 0.0
         self.recording: Recording | None = None
         if begin := getattr(placement, "begin", None):
             begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes))
@@ -45,15 +45,15 @@ class Tiering:
 
     def before_window(self) -> None:
         """The policy is asked again as soon as its last swaps have landed, so none of its rules can starve."""
-        self._seconds -= time.perf_counter()
+        self.seconds -= time.perf_counter()
         self._mover.advance()
         if self._mover.idle:
             self._mover.start(self._placement.plan(self._tiers))
         self._turn = self._store.spares.turn
-        self._seconds += time.perf_counter()
+        self.seconds += time.perf_counter()
 
     def after_window(self, routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
-        self._seconds -= time.perf_counter()
+        self.seconds -= time.perf_counter()
         experts = routed + self._layer_starts
         served = self._skip.served(experts, self._tiers)
         self._entries += np.bincount(self._tiers.take(served), minlength=len(Tier))
@@ -67,20 +67,21 @@ class Tiering:
             self._mover.start(self._keep(read[tiers.flat[read] == Tier.FILE], tiers))
         if self.recording:
             self.recording.add_window(routed, predicted)
-        self._seconds += time.perf_counter()
+        self.seconds += time.perf_counter()
 
     def finish(self) -> None:
         """Waits for the moves in flight."""
         self._mover.finish()
 
     def counters(self) -> dict[str, float]:
+        reads = self._store.read_counts()
         return {
             **self._counts,
             **{f"{tier.name.lower()}_entries": int(self._entries[tier]) for tier in Tier},
-            **self._store.file.counters(),
+            **reads,
             **asdict(self._mover.counts),
-            "file_reads": self._store.file.reads + self._mover.counts.promotion_reads,
-            "tiering_ms": 1e3 * self._seconds,
+            "file_reads": reads["demand_reads"] + reads["prefetch_reads"] + self._mover.counts.promotion_reads,
+            "tiering_ms": 1e3 * self.seconds,
         }
 
     def _score(self, experts: NDArray[np.int64], predicted: NDArray[np.int32]) -> None:

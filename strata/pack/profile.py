@@ -12,6 +12,7 @@ from strata.errors import StrataError
 from strata.paths import cached
 
 FORMAT = 1
+_BLENDED_TOTAL = 10**9
 _RANKED_MAGIC, _MAX_BYTES = b"STRP", 1 << 28
 
 
@@ -23,6 +24,11 @@ class Profile:
         """Expert indices, hottest first. Ties go by id, then layer, which spreads them over the layers."""
         layer, id = np.indices(self.counts.shape).reshape(2, -1)
         return np.lexsort((layer, id, -self.counts.ravel()))
+
+    def blended(self, counts: NDArray[np.int64]) -> "Profile":
+        """Half this profile and half these counts, so that each run halves the weight of all before it."""
+        shares = [each / each.sum() for each in (self.counts.clip(0), counts) if each.max() > 0] or [0.0 * counts]
+        return Profile(np.rint(np.mean(shares, axis=0) * _BLENDED_TOTAL).astype(np.int64))
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import hashlib
-import itertools
 import json
 import logging
 import os
@@ -17,19 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from strata.engine.engine import Engine
+from strata.engine.speculator import head_for
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.tokenizer import TextStream, Tokenizer
 from strata.paths import replacing
+from strata.runner import replaying
 from strata.runner.forcing import Forcing
 from strata.runner.job import Job, collecting_warnings, make_policies
-from strata.runner.measure import Reading, measure, metrics_of, speed_over_time, timeline
+from strata.runner.measure import Reading, measure, metrics_of, speed_over_time, tier_metrics, tier_picture, timeline
 from strata.runner.premise import check_premise
-from strata.tiers.residency import Tier
+from strata.runner.prompt_bar import prompt_bar
+from strata.runner.tracing import save_recording
+from strata.tiers.trace import Recording
 
-_log = logging.getLogger("strata.runner.child")  # it runs as __main__
 _PR_SET_PDEATHSIG = 1
 
 
@@ -39,58 +41,55 @@ def open_engine(job: Job, pack: Pack | None = None) -> Engine:
         raise StrataError(f"{pack.path} has changed since this sweep began. Start a new sweep.")
     model = model_of(pack)
     ranking = Profile.load(Path(job.profile_path), model.experts.shape).ranking()
-    return Engine(model, job.settings, ranking, make_policies(job.tier, job.lookahead))
+    policies = make_policies(job.tier, job.lookahead, job.speculation)
+    head = head_for(policies.speculation, pack, model)
+    return Engine(model, job.settings, ranking, policies, head, pack.tokenizer.end_ids)
 
 
-def run_job(job: Job) -> dict[str, Any]:
+def run_job(job: Job, folder: Path) -> dict[str, Any]:
     if job.llamacpp_bin:
         from strata.runner import llamacpp
 
         return llamacpp.run_job(job)
+    return replaying.run_job(job) if job.trace_path else _generate(job, folder)
+
+
+def _generate(job: Job, folder: Path) -> dict[str, Any]:
     start = time.perf_counter()
     pack = Pack(Path(job.model_path))
-    tokenizer = pack.tokenizer
     with open_engine(job, pack) as engine:
-        load_s, residency = time.perf_counter() - start, {"start": _picture(engine)}
-        check_premise(job.premise, engine.store.tiers)
+        load_s, store = time.perf_counter() - start, engine.store
+        check_premise(job.premise, store.tiers)
+        residency = {"start": tier_picture(store.tiers)}
+        engine.tiering.recording = Recording() if job.trace or job.save_profile else None
         if job.warmup_tokens:
             list(engine.generate(next(iter(job.prompts.values())), job.warmup_tokens, job.sampler, job.seeds[0]))
-        requests = enumerate(itertools.product(job.prompts, job.seeds))
+            engine.forget()
+        forced = job.forced or [[]] * len(job.requests)
         served = [
-            _serve(engine, tokenizer, job, *request, job.forced[i] if job.forced else []) for i, request in requests
+            _serve(engine, pack.tokenizer, job, *each, ids) for each, ids in zip(job.requests, forced, strict=True)
         ]
         engine.tiering.finish()
-        residency["end"] = _picture(engine)
-        memory = {
-            "vram_slots": int((engine.store.tiers == Tier.VRAM).sum()),
-            "ram_experts": int((engine.store.tiers == Tier.RAM).sum()),
-            "file_experts": int((engine.store.tiers == Tier.FILE).sum()),
-            "pinned_mib": engine.store.memory.pinned_bytes / 2**20,
-            "peak_rss_mib": _peak_rss_mib(),
-        }
+        residency["end"] = tier_picture(store.tiers)
+        readings = [reading for reading, _ in served]
+        metrics = metrics_of(readings) | {"load_s": load_s} | tier_metrics(store)
+        metrics |= {"pinned_mib": store.memory.pinned_bytes / 2**20, "peak_rss_mib": _peak_rss_mib()}
+        if engine.tiering.recording:
+            save_recording(engine.tiering.recording, engine, job, readings, folder)
 
-    readings = [reading for reading, _ in served]
-    metrics = metrics_of(readings)
+    decisions = dict(engine.decisions)
     if job.lookahead.get("stats") and "lookahead_recall" in metrics:
-        _log.info(
-            "Lookahead: recall {lookahead_recall:.1%}, {wasted_reads_per_token:.2f} wasted reads per token.".format(
-                **metrics
-            )
-        )
+        recall, wasted = metrics["lookahead_recall"], metrics["wasted_reads_per_token"]
+        decisions["lookahead_reason"] += f" (recall {recall:.1%}, {wasted:.2f} wasted reads per token)"
     return {
         "answer_hash": hashlib.sha256(json.dumps([r.output_ids for r in readings]).encode()).hexdigest()[:16],
-        "metrics": {**metrics, "load_s": load_s, **memory},
+        "metrics": metrics,
         "requests": [record for _, record in served],
         "speed_over_time": speed_over_time(readings),
-        "timeline": timeline(readings, [record["name"] for _, record in served]),
+        "timeline": timeline(readings, [name for name, _ in job.requests]),
         "residency": residency,
-        "decisions": engine.decisions,
+        "decisions": decisions,
     }
-
-
-def _picture(engine: Engine) -> list[str]:
-    """A string per layer, with each expert's tier as a letter."""
-    return [layer.tobytes().translate(bytes.maketrans(bytes(Tier), b"VRF")).decode() for layer in engine.store.tiers]
 
 
 def _serve(
@@ -104,12 +103,13 @@ def _serve(
         _write(piece)
 
     _write(f"[{name}]\n" if len(job.seeds) == 1 else f"[{name}, seed {seed}]\n")
+    sampler, count, end_ids = job.sampler, job.max_tokens, () if job.ignore_eos else tokenizer.end_ids
     if forced:
-        sampler = Forcing(**asdict(job.sampler), tokens=tuple(forced), first_position=len(prompt))
-        tokens = engine.generate(prompt, len(forced), sampler, seed)
-    else:
-        tokens = engine.generate(prompt, job.max_tokens, job.sampler, seed, () if job.ignore_eos else tokenizer.end_ids)
-    reading = measure(engine, tokens, len(prompt), lambda token: show(stream.push(token)))
+        sampler = Forcing(**asdict(sampler), tokens=tuple(forced), first_position=len(prompt))
+        count, end_ids = len(forced), ()
+    with prompt_bar(name, len(prompt)) as on_progress:
+        tokens = engine.generate(prompt, count, sampler, seed, end_ids, on_progress=on_progress)
+        reading = measure(engine, tokens, len(prompt), lambda token: show(stream.push(token)))
     show(stream.finish())
     _write("\n\n")
     return reading, {
@@ -141,7 +141,7 @@ def main(folder: Path, parent: int) -> None:
     logging.getLogger("strata").setLevel(logging.INFO)
     with collecting_warnings() as warnings:
         try:
-            outcome = run_job(Job.from_json(json.loads((folder / "job.json").read_text())))
+            outcome = run_job(Job.from_json(json.loads((folder / "job.json").read_text())), folder)
         except StrataError as error:
             outcome = {"error": str(error)}
     with replacing(folder / "outcome.json") as path:

@@ -10,13 +10,15 @@ from strata.models.model import Model
 from strata.policies.lookahead import Auto, Lookahead
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
+from strata.policies.speculation import Plain, Speculation
 from strata.runner.options import Options
+from strata.runner.schema import WorkloadConfig
 from strata.tiers.residency import Tier
 
-_VARIABLES = {"STRATA_CACHE_DIR", "STRATA_LOCK_DIR"}  # beside those that are config keys
+_VARIABLES = {"STRATA_CACHE_DIR", "STRATA_LOCK_DIR", "STRATA_TERMINAL_FD"}  # beside those that are config keys
 
 
-def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: Model) -> Iterator[str]:
+def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: Model | None) -> Iterator[str]:
     """A warning for each."""
     in_use = {tier for tier in Tier if (plan.tiers == tier).any()}
     if options.llamacpp_bin:
@@ -27,6 +29,15 @@ def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: M
             *_lookahead(options.policies.lookahead, plan, in_use),
             *_memory(options, plan, in_use, model),
         ]
+    if options.trace:
+        idle += [
+            (key, "a replay takes it from the trace, or has no use for it") for key in _beyond_replay(config, options)
+        ]
+    elif config["engine"]["trace"]:
+        idle.append(("engine.trace", "only engine=replay plays it"))
+    idle += _speculation(options.policies.speculation)
+    if options.wishes.prompt_cache and len(options.requests) * len(config["workload"]["seeds"]) == 1:
+        idle.append(("workload.prompt_cache", "there is only one request"))
     for setting, why in idle:
         yield f"{setting} has no effect: {why}."
 
@@ -48,8 +59,41 @@ def _beyond_llamacpp(config: dict[str, Any], options: Options) -> list[str]:
         "kv.resident": wishes.kv.resident,
         "memory.pcie_share": wishes.pcie_share is not None,
         "simd": wishes.simd,
+        "trace": config["trace"],
+        "pack.save_profile": options.save_profile,
     }
     return [key for key, differs in changed.items() if differs]
+
+
+def _beyond_replay(config: dict[str, Any], options: Options) -> list[str]:
+    wishes = options.wishes
+    changed = {
+        "device": wishes.device,
+        "threads": wishes.threads,
+        "simd": wishes.simd,
+        "memory.pcie_share": wishes.pcie_share is not None,
+        "prefill.chunk": wishes.chunk,
+        "kv.dtype": wishes.kv.dtype != "f16",
+        "kv.resident": wishes.kv.resident,
+        "speculation": options.policies.speculation.widest > 1,
+        "lookahead.device": options.policies.lookahead.device != "auto",
+        "Foresight's copying": wishes.guest_slots,
+        "workload.path": config["workload"]["path"],
+        "workload.max_tokens": config["workload"]["max_tokens"] != WorkloadConfig.max_tokens,
+        "sampling.temperature": options.sampler.temperature,
+        "trace": config["trace"],
+        "pack.save_profile": options.save_profile,
+    }
+    return [key for key, differs in changed.items() if differs]
+
+
+def _speculation(policy: Speculation) -> Iterator[tuple[str, str]]:
+    if type(policy) is Plain:
+        for key in ("window", "min_p", "path"):
+            if getattr(policy, key) != getattr(Plain, key):
+                yield f"speculation.{key}", "speculation=none drafts nothing"
+    elif policy.path and not policy.uses_head:
+        yield "speculation.path", "only speculation=mtp drafts with an MTP head"
 
 
 def _placement(config: dict[str, Any], options: Options, plan: Plan, in_use: set[Tier]) -> Iterator[tuple[str, str]]:
@@ -94,7 +138,7 @@ def _lookahead(policy: Lookahead, plan: Plan, in_use: set[Tier]) -> Iterator[tup
         yield "Foresight's copying", "RAM holds no expert"
 
 
-def _memory(options: Options, plan: Plan, in_use: set[Tier], model: Model) -> Iterator[tuple[str, str]]:
+def _memory(options: Options, plan: Plan, in_use: set[Tier], model: Model | None) -> Iterator[tuple[str, str]]:
     settings = plan.settings
     if settings.skip_rank and in_use == {Tier.VRAM}:
         yield "STRATA_ROUTE_TAIL_SKIP", "every expert is in VRAM"
@@ -102,7 +146,7 @@ def _memory(options: Options, plan: Plan, in_use: set[Tier], model: Model) -> It
         yield "memory.file_io=mmap", "there is no file tier"
     if options.wishes.pin_mode and (settings.device != "cuda" or Tier.RAM not in in_use):
         yield "STRATA_PIN_GUARD", "only experts in RAM on the cuda device are pinned"
-    if settings.kv.resident and not has_sparse_attention(model.network):
+    if settings.kv.resident and model and not has_sparse_attention(model.network):
         yield "kv.resident", "this model has no sparse-attention layer"
     elif settings.kv.resident and settings.kv.resident >= settings.max_context:
         yield "kv.resident", "it holds all of kv.max_context"

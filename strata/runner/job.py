@@ -14,7 +14,7 @@ from strata.engine.loading import Policies
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
 from strata.errors import StrataError
-from strata.runner.schema import NO_LOOKAHEAD
+from strata.runner.schema import NO_LOOKAHEAD, NO_SPECULATION
 from strata.tiers.budget import Budget
 
 
@@ -39,7 +39,16 @@ class Job:
     forced: list[list[int]] | None = None  # the output ids of each measured request, in the order they run
     llamacpp_bin: str | None = None  # the folder of the programs that run this arm in strata's place
     lookahead: dict[str, Any] = field(default_factory=NO_LOOKAHEAD.copy)
+    speculation: dict[str, Any] = field(default_factory=NO_SPECULATION.copy)
     premise: str | None = None
+    trace: bool = False
+    save_profile: str | None = None
+    trace_path: str | None = None  # that this arm replays. It has no model then, and the stamp is the trace's.
+
+    @property
+    def requests(self) -> list[tuple[str, int]]:
+        """The name and seed of each measured one, in the order they run."""
+        return [(name, seed) for name in self.prompts for seed in self.seeds]
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Job":
@@ -52,9 +61,15 @@ class Job:
         return Job(**fields | typed)
 
 
-def make_policies(tier: dict[str, Any], lookahead: dict[str, Any]) -> Policies:
+def make_policies(
+    tier: dict[str, Any], lookahead: dict[str, Any], speculation: dict[str, Any] = NO_SPECULATION
+) -> Policies:
     arguments = {key: value for key, value in tier.items() if key != "adapt_async"}  # that one is the engine's
-    return Policies(make_policy("tier", arguments, "plan", "observe"), make_policy("lookahead", lookahead, "decide"))
+    return Policies(
+        make_policy("tier", arguments, "plan", "observe"),
+        make_policy("lookahead", lookahead, "decide"),
+        make_policy("speculation", speculation, "widest", "draft", "observe"),
+    )
 
 
 def make_policy(group: str, config: dict[str, Any], *methods: str) -> Any:

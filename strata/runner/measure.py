@@ -7,8 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.engine.engine import Engine
+from strata.tiers.budget import tier_bytes
+from strata.tiers.residency import Tier
+from strata.tiers.store import Store
 
 _TOKENS_PER_POINT = 16  # of the curve of decode speed over time
 
@@ -23,41 +27,65 @@ class Reading:
     token_s: list[float]
     counters: dict[str, float]  # over decode
     file_reads: list[float] = field(default_factory=list)  # so far, at each token
+    reused_tokens: int = 0  # of the prompt, from the prompt cache
 
 
 def measure(engine: Engine, tokens: Iterator[int], prompt_tokens: int, on_token: Callable[[int], None]) -> Reading:
     """The clock runs only inside the engine, so a slow terminal costs an arm nothing."""
     output_ids: list[int] = []
-    seconds, reads = [], []
+    seconds, progress = [], []
     start = time.perf_counter()
     for token in tokens:
         seconds.append(time.perf_counter() - start)
         if not output_ids:
             before = engine.counters()
         output_ids.append(token)
-        reads.append(engine.tiering.counters()["file_reads"])
+        progress.append(engine.tiering.counters())
         on_token(token)
         start = time.perf_counter()
     counters = {name: total - before[name] for name, total in engine.counters().items()}
-    return Reading(prompt_tokens, output_ids, seconds[0], seconds[1:], counters, reads)
+    # The tokens of one window share its time.
+    _, window, yields = np.unique([each["windows"] for each in progress[1:]], return_inverse=True, return_counts=True)
+    token_s = (np.bincount(window, seconds[1:]) / yields)[window].tolist()
+    reads = [each["file_reads"] for each in progress]
+    return Reading(prompt_tokens, output_ids, seconds[0], token_s, counters, reads, engine.reused)
+
+
+def totals_of(readings: list[Reading]) -> dict[str, float]:
+    """0 for what was never counted."""
+    totals = defaultdict[str, float](int)
+    for reading in readings:
+        for name, count in reading.counters.items():
+            totals[name] += count
+    return totals
+
+
+def tier_metrics(store: Store) -> dict[str, float]:
+    counts = np.bincount(store.tiers.ravel(), minlength=len(Tier)).tolist()
+    ram_mib = tier_bytes(store.layout, store.tiers, Tier.RAM) / 2**20
+    return dict(zip(("vram_slots", "ram_experts", "file_experts"), counts, strict=True), ram_mib=ram_mib)
+
+
+def tier_picture(tiers: NDArray[np.uint8]) -> list[str]:
+    """A string per layer, with each expert's tier as a letter."""
+    return [layer.tobytes().translate(bytes.maketrans(bytes(Tier), b"VRF")).decode() for layer in tiers]
 
 
 def metrics_of(readings: list[Reading]) -> dict[str, float]:
     """A count of nothing is 0. A rate or time with nothing to measure is absent."""
     first_token_s = [reading.first_token_s for reading in readings]
     token_s = [seconds for reading in readings for seconds in reading.token_s]
-    totals = defaultdict[str, float](int)
-    for reading in readings:
-        for name, count in reading.counters.items():
-            totals[name] += count
-
+    totals = totals_of(readings)
     metrics = {
-        "prompt_tok_s": sum(reading.prompt_tokens for reading in readings) / sum(first_token_s),
+        "prompt_tok_s": sum(reading.prompt_tokens - reading.reused_tokens for reading in readings) / sum(first_token_s),
         "first_token_ms": 1e3 * float(np.median(first_token_s)),
         "decode_tokens": len(token_s),
         "vram_moves": totals["vram_moves"],
         "ram_moves": totals["ram_moves"],
         "lookahead_predictions": totals["lookahead_predictions"],
+        "drafts_offered": totals["drafts_offered"],
+        "prompt_cache_hits": sum(reading.reused_tokens > 0 for reading in readings),
+        "prompt_cache_tokens": sum(reading.reused_tokens for reading in readings),
     }
     if not token_s:
         return metrics
@@ -65,6 +93,8 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
     per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "wasted_reads", "skipped"]
     per_token += [name for name in totals if name.endswith("_ms") or name.startswith("foresight_")]
     guests = totals.get("foresight_hits", 0)
+    if totals["drafts_offered"]:
+        metrics["draft_acceptance"] = totals["drafts_accepted"] / totals["drafts_offered"]
     if totals["misses"]:
         metrics["lookahead_recall"] = totals["foreseen"] / totals["misses"]
     return {

@@ -12,6 +12,7 @@ from strata.engine.sampling import Sampler
 from strata.engine.settings import DEVICES, Wishes
 from strata.errors import StrataError
 from strata.paths import user_path
+from strata.policies.optimal import Optimal
 from strata.policies.pinning import PIN_GUARDS
 from strata.runner.job import make_policies
 from strata.runner.premise import PREMISES
@@ -25,13 +26,15 @@ _MAX_THREADS, _MAX_CHUNK, _MAX_CONTEXT = 1024, 1 << 15, 1 << 24
 
 @dataclass(frozen=True)
 class Options:
-    source: Source
+    source: Source | None  # a replay has none
     wishes: Wishes
     sampler: Sampler
     requests: list[Request]
     policies: Policies
     profile: Path | None
+    save_profile: Path | None
     llamacpp_bin: Path | None
+    trace: Path | None  # to replay
 
 
 def read_options(config: dict[str, Any]) -> Options:
@@ -47,7 +50,13 @@ def read_options(config: dict[str, Any]) -> Options:
         _count(key, config[key] or 0, least=0, most=1)
     _one_of("workload.replay", workload["replay"], (False, True, "auto"))
     _one_of("premise", config["premise"], (None, *PREMISES))
-    policies = make_policies(config["tier"], config["lookahead"])
+    policies = make_policies(config["tier"], config["lookahead"], config["speculation"])
+    engine = _one_of("engine.name", config["engine"]["name"], ("strata", "llamacpp", "replay"))
+    if isinstance(policies.placement, Optimal) and engine != "replay":
+        raise StrataError("tier=optimal needs to know the future, so it runs only with engine=replay.")
+    save_profile = _path(config["pack"]["save_profile"])
+    if save_profile and (save_profile.is_dir() or not save_profile.parent.is_dir()):
+        raise StrataError(f"pack.save_profile={save_profile} must name a file in a folder that exists.")
 
     wishes = Wishes(
         device=_choice("device", config["device"], DEVICES),
@@ -73,22 +82,26 @@ def read_options(config: dict[str, Any]) -> Options:
         guest_slots=getattr(policies.lookahead, "slots", 0) if config["STRATA_LOOKAHEAD"] != 0 else 0,
     )
     return Options(
-        read_source(config["pack"]),
+        None if engine == "replay" else read_source(config["pack"]),
         wishes,
         Sampler(**config["sampling"]),
         read_requests(workload),
         policies,
-        user_path(config["pack"]["profile"]) if config["pack"]["profile"] else None,
-        _llamacpp_bin(config["engine"]),
+        _path(config["pack"]["profile"]),
+        save_profile,
+        _needed(config["engine"], "bin", "the folder of llama.cpp's programs") if engine == "llamacpp" else None,
+        _needed(config["engine"], "trace", "a file that trace=true has saved") if engine == "replay" else None,
     )
 
 
-def _llamacpp_bin(engine: dict[str, Any]) -> Path | None:
-    if _one_of("engine.name", engine["name"], ("strata", "llamacpp")) == "strata":
-        return None
-    if not engine["bin"]:
-        raise StrataError("engine=llamacpp needs engine.bin, the folder of llama.cpp's programs.")
-    return user_path(engine["bin"])
+def _path(text: str | None) -> Path | None:
+    return user_path(text) if text else None
+
+
+def _needed(engine: dict[str, Any], key: str, meaning: str) -> Path:
+    if not engine[key]:
+        raise StrataError(f"engine={engine['name']} needs engine.{key}, {meaning}.")
+    return user_path(engine[key])
 
 
 def _pin_mode(guard: str) -> str | None:

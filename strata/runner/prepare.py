@@ -8,18 +8,21 @@ from strata.engine.calibration import profile_path
 from strata.engine.engine import check_tokens
 from strata.engine.machine import Machine
 from strata.engine.plan import Plan, refuse_impossible, resolve
+from strata.engine.speculator import head_for
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.models.model import Model
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile, stored_copy
 from strata.pack.synthetic.script import is_synthetic
+from strata.paths import user_path
 from strata.runner.compose import Arm
 from strata.runner.host_facts import host_facts
 from strata.runner.idle import idle_settings
 from strata.runner.job import Job, collecting_warnings
 from strata.runner.options import Options, read_options
 from strata.runner.premise import check_premise
+from strata.runner.replaying import open_trace, plan_replay, stamp_of
 from strata.runner.schema import with_later_keys
 from strata.runner.source import Source
 from strata.runner.workload import encode_requests
@@ -37,7 +40,7 @@ class _Draft:
     options: Options
     job: Job
     plan: Plan
-    model: Model
+    model: Model | None  # a replay has none
 
 
 def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
@@ -53,8 +56,11 @@ def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
     drafts, jobs = [], dict[str, Job | StrataError]()
     for arm, own in zip(arms, options, strict=True):
         try:
-            refuse_impossible(own.wishes, machine)
-            drafts.append(_draft(arm, own, *open_model(own.source), machine))
+            if own.source:
+                refuse_impossible(own.wishes, machine)
+                drafts.append(_draft(arm, own, *open_model(own.source), machine))
+            else:
+                drafts.append(_draft_replay(arm, own, machine))
         except StrataError as error:
             jobs[arm.name] = error
     return jobs | {draft.arm.name: _finish(draft, drafts) for draft in drafts}
@@ -62,6 +68,8 @@ def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
 
 def rehost(job: Job, machine: Machine) -> Job:
     """A stored job, with the facts of the machine and the code that will run it now."""
+    if job.trace_path:
+        return job
     host = host_facts(machine, job.settings)
     changed = ", ".join(key for key in _IDENTITY if host.get(key) != job.host.get(key))
     warnings = [f"The host's {changed} changed since this sweep last ran, so its rounds may not compare."]
@@ -79,13 +87,16 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
     with collecting_warnings() as warnings:
         for name, ids in prompts.items():
             _check_prompt(name, ids, new_tokens, options.wishes.max_context, pack, model)
+        head_for(options.policies.speculation, pack, model)
         if options.profile:
             profile = stored_copy(options.profile, model.experts.shape)
         else:
             profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
         plan = resolve(options.wishes, model, ranking, machine)
-    settings = plan.settings
+    settings, speculation = plan.settings, arm.config["speculation"]
+    if speculation.get("path"):
+        speculation = speculation | {"path": str(user_path(speculation["path"]))}
     job = Job(
         model_path=str(pack.path),
         model_stamp=pack.stamp,
@@ -104,15 +115,46 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         replay=settings.device == "cuda" if workload["replay"] == "auto" else bool(workload["replay"]),
         llamacpp_bin=str(options.llamacpp_bin) if options.llamacpp_bin else None,
         lookahead=arm.config["lookahead"],
+        speculation=speculation,
         premise=arm.config["premise"],
+        trace=arm.config["trace"],
+        save_profile=str(options.save_profile) if options.save_profile else None,
     )
     return _Draft(arm, options, job, plan, model)
+
+
+def _draft_replay(arm: Arm, options: Options, machine: Machine) -> _Draft:
+    assert options.trace
+    trace = open_trace(options.trace, None)
+    profile = stored_copy(options.profile, trace.sizes.shape) if options.profile else None
+    with collecting_warnings() as warnings:
+        plan = plan_replay(open_trace(options.trace, profile) if profile else trace, options.wishes)
+    job = Job(
+        model_path="",
+        model_stamp=stamp_of(options.trace),
+        profile_path=str(profile or ""),
+        settings=plan.settings,
+        tier=arm.config["tier"],
+        sampler=options.sampler,
+        prompts={},
+        seeds=[],
+        max_tokens=0,
+        warmup_tokens=0,
+        ignore_eos=False,
+        host=host_facts(machine, replace(plan.settings, device="cpu")) | {"device": "replay"},
+        warnings=warnings,
+        synthetic=bool(trace.run.get("synthetic")),
+        lookahead=arm.config["lookahead"],
+        premise=arm.config["premise"],
+        trace_path=str(options.trace),
+    )
+    return _Draft(arm, options, job, plan, None)
 
 
 def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
     """Arms of one model and device get the most cautious of their automatic values, or those would be swept too."""
     job, settings = draft.job, draft.job.settings
-    peers = [d for d in drafts if (d.job.model_path, d.job.settings.device) == (job.model_path, settings.device)]
+    peers = [d for d in drafts if (d.job.model_stamp, d.job.settings.device) == (job.model_stamp, settings.device)]
     for tier in ("vram", "ram"):
         if getattr(draft.options.wishes, tier) is None:
             automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.options.wishes, tier) is None]

@@ -9,12 +9,14 @@ from omegaconf import MISSING
 from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys
 
 NO_LOOKAHEAD = {"_target_": "strata.policies.lookahead.Never"}
+NO_SPECULATION = {"_target_": "strata.policies.speculation.Plain"}
 
 
 @dataclass
 class EngineConfig:
     name: str = "strata"
     bin: str | None = None
+    trace: str | None = None
 
 
 @dataclass
@@ -23,6 +25,7 @@ class PackConfig:
     size: str | None = None  # these two are the synthetic model's
     mix: str | None = None
     profile: str | None = None
+    save_profile: str | None = None
 
 
 @dataclass
@@ -90,6 +93,7 @@ class Config(SweepKeys):
     pack: PackConfig = field(default_factory=PackConfig)
     tier: Any = MISSING  # `_target_` and its arguments: any class may stand here
     lookahead: Any = MISSING
+    speculation: Any = MISSING
     workload: WorkloadConfig = field(default_factory=WorkloadConfig)
     device: str = "auto"
     threads: str = "auto"
@@ -103,6 +107,7 @@ class Config(SweepKeys):
     STRATA_LOOKAHEAD: int | None = None
     STRATA_LOOKAHEAD_STATS: int = 0
     STRATA_PIN_GUARD: Any = 1
+    trace: bool = False
     premise: str | None = None
 
 
@@ -115,7 +120,7 @@ def register_schemas() -> None:
 
 def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     """An arm's config as an earlier release stored it, with what that release did for the keys that it lacked."""
-    defaults = asdict(Config(tier={}, lookahead=NO_LOOKAHEAD))
+    defaults = asdict(Config(tier={}, lookahead=NO_LOOKAHEAD, speculation=NO_SPECULATION))
     return {
         key: default | stored[key] if isinstance(default, dict) and key in stored else stored.get(key, default)
         for key, default in defaults.items()
@@ -124,4 +129,10 @@ def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_keys() -> dict[str, Any]:
-    return asdict(Config(tier=asdict(AdaptiveConfig()) | asdict(LruConfig()), lookahead={"device": "auto"}))
+    return asdict(
+        Config(
+            tier=asdict(AdaptiveConfig()) | asdict(LruConfig()),
+            lookahead={"device": None},
+            speculation=dict.fromkeys(("window", "min_p", "path")),
+        )
+    )

@@ -4,6 +4,7 @@ import errno
 import logging
 import mmap
 import os
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -75,6 +76,17 @@ class FileTier:
         parts = np.zeros(3, np.uint64)
         self.check(self._library.file_stage(self.handle, expert, address_of(parts)))
         return [int(address) for address in parts]
+
+    def time_reads(self, experts: list[int]) -> tuple[float, float]:
+        """Reads them as a pass would. The seconds until all had been asked for, and until all had landed."""
+        start = time.perf_counter()
+        spares = [self._library.file_fetch(self.handle, expert, False) for expert in experts]
+        asked = time.perf_counter()
+        for spare in spares:
+            self._library.file_wait(self.handle, spare)
+        landed = time.perf_counter()
+        self.check(self._library.file_settle(self.handle))
+        return asked - start, landed - start
 
     def check(self, status: int) -> None:
         if status:

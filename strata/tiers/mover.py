@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from strata.errors import StrataError
 from strata.tiers.residency import MOVING, Tier
-from strata.tiers.store import TieredStore
+from strata.tiers.store import Store
 
 Job = Callable[[], None]
 Pair = tuple[int, int]  # (incoming, outgoing)
@@ -29,7 +29,7 @@ class MoveCounts:
 
 
 class Mover:
-    def __init__(self, store: TieredStore, background: Executor | None = None) -> None:
+    def __init__(self, store: Store, background: Executor | None = None) -> None:
         self._store, self._background = store, background
         self.counts = MoveCounts()
         self._queued: list[Pair] = []
@@ -102,16 +102,16 @@ class Mover:
 
         lodging = self._lodgings(incoming).pop()
         if source is Tier.RAM:
-            yield partial(store.memory.copy, lodging, place, size)
+            yield partial(store.copy, lodging, place, size)
         elif self._is_held(incoming):
             bytes_in = store.spares.trade(incoming, lodging)
         else:
             self.counts.promotion_reads += 1
-            yield partial(store.file.read, incoming, bytes_in := lodging)
+            yield partial(store.read, incoming, bytes_in := lodging)
         store.settle(outgoing, source, lodging)
 
         if target is Tier.VRAM:
-            yield partial(store.memory.copy, place, bytes_in, size)
+            yield partial(store.copy, place, bytes_in, size)
             self.counts.vram_moves += 1
         else:
             place, bytes_in = bytes_in, place
@@ -120,7 +120,7 @@ class Mover:
         self._lodgings(incoming).append(bytes_in)
 
     def _is_held(self, expert: int) -> bool:
-        return not self._store.file.mapped and self._store.spares.holds(expert)
+        return not self._store.mapped and self._store.spares.holds(expert)
 
     def _is_free(self, incoming: int, outgoing: int) -> bool:
         """Into RAM, with the bytes still in a spare slot: only addresses change."""

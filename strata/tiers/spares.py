@@ -29,8 +29,10 @@ def spare_bytes(layout: ExpertSizes, lodgings: int) -> int:
 class Spares:
     """Slots that a pass reads its misses into, and lodgings, which hold an expert in the middle of a move."""
 
-    def __init__(self, layout: ExpertSizes, lodgings: int, carve: Callable[[int], int]) -> None:
-        sizes = _sizes(layout, READ_SPARES)
+    def __init__(
+        self, layout: ExpertSizes, lodgings: int, carve: Callable[[int], int], reads: int = READ_SPARES
+    ) -> None:
+        sizes = _sizes(layout, reads)
         self.table = np.zeros(len(sizes), _SPARE)
         self.table["slot"], self.table["bytes"], self.table["holds"] = list(map(carve, sizes)), sizes, -1
         self._slots, self._holds, self._turns = (self.table[name] for name in ("slot", "holds", "turn"))

@@ -1,12 +1,13 @@
 """The three tiers together: the table, the memory behind it, and the first fill."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from strata.backends.memory import Memory
-from strata.pack.experts import ExpertLayout
+from strata.pack.experts import ExpertLayout, ExpertSizes
 from strata.tiers.file import FileTier
 from strata.tiers.residency import Residency, Tier
 from strata.tiers.spares import Spares, spare_bytes
@@ -23,16 +24,36 @@ class Arena:
         return self.end - size
 
 
-class TieredStore(Residency):
+class Store(Residency, ABC):
+    """What moves need of the tiers, whether they hold real bytes or are replayed."""
+
+    def __init__(self, layout: ExpertSizes, spares: Spares, mapped: bool) -> None:
+        super().__init__(layout.shape)
+        self.layout, self.spares = layout, spares
+        self.mapped = mapped  # passes compute on the page cache, so their reads leave nothing in the spare slots
+
+    @abstractmethod
+    def copy(self, target: int, source: int, count: int) -> None: ...
+
+    @abstractmethod
+    def read(self, expert: int, slot: int) -> None: ...
+
+    @abstractmethod
+    def read_counts(self) -> dict[str, int]:
+        """Of whole experts that passes have read."""
+
+
+class TieredStore(Store):
     """It starts with every expert on file. Slots are made once; after that experts only trade them, so budgets hold."""
+
+    layout: ExpertLayout
 
     def __init__(
         self, layout: ExpertLayout, memory: Memory, simd: str, mapped: bool = False, lodgings: int = 1
     ) -> None:
-        super().__init__(layout.shape)
-        self.layout, self.memory = layout, memory
+        self.memory = memory
         self.spare_arena = Arena(memory.allocate_ram(spare_bytes(layout, lodgings)))
-        self.spares = Spares(layout, lodgings, self.spare_arena.carve)
+        super().__init__(layout, Spares(layout, lodgings, self.spare_arena.carve), mapped)
         self.file = FileTier(layout, self.spares, simd, mapped)
 
     def fill(self, tier: Tier, experts: Sequence[int], arena: Arena) -> None:
@@ -53,6 +74,15 @@ class TieredStore(Residency):
         if loads:
             indices, slots, _ = np.array(loads).T
             self.settle(indices, tier, slots)
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        self.memory.copy(target, source, count)
+
+    def read(self, expert: int, slot: int) -> None:
+        self.file.read(expert, slot)
+
+    def read_counts(self) -> dict[str, int]:
+        return self.file.counters()
 
     def close(self) -> None:
         self.file.close()

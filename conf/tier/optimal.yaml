@@ -1,0 +1,1 @@
+_target_: strata.policies.optimal.Optimal

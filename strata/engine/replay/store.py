@@ -1,0 +1,55 @@
+"""The tiers without their bytes: the real table and spare slots, over made-up addresses."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.pack.experts import ExpertSizes
+from strata.tiers.residency import Tier
+from strata.tiers.spares import Spares
+from strata.tiers.store import Arena, Store
+
+
+class EmptyStore(Store):
+    def __init__(self, sizes: ExpertSizes, tiers: NDArray[np.uint8], lodgings: int, spares: int, mapped: bool) -> None:
+        addresses = Arena(tiers.size + 1)
+        super().__init__(sizes, Spares(sizes, lodgings, addresses.carve, spares), mapped)
+        for tier in (Tier.VRAM, Tier.RAM):
+            experts = np.flatnonzero(tiers == tier)
+            self.settle(experts, tier, experts + 1)
+        self.counts = dict.fromkeys(("demand_reads", "prefetch_reads", "wasted_reads"), 0)
+        self.copied_bytes = self.promoted_bytes = 0
+        self._turn = 0
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        self.copied_bytes += count
+
+    def read(self, expert: int, slot: int) -> None:
+        self.promoted_bytes += self.layout.slot_size(expert)
+
+    def read_counts(self) -> dict[str, int]:
+        return self.counts
+
+    def land(self, experts: NDArray[np.int64]) -> None:
+        """A window's reads, in order. As in kernels/cpu/file_tier.c, each takes the longest idle spare of its size."""
+        table, sizes = self.spares.table, self.layout.slot_bytes[experts // self.layout.experts]
+        turns = self._turn + 1 + np.arange(len(experts))
+        self._turn += len(experts)
+        for size in set(sizes.tolist()):
+            spares = np.flatnonzero(table["bytes"] == size)
+            reads = np.flatnonzero(sizes == size)
+            taken = np.resize(spares[np.argsort(table["turn"][spares], kind="stable")], len(reads))
+            last = slice(-len(spares), None)
+            table["holds"][taken[last]], table["turn"][taken[last]] = experts[reads[last]], turns[reads[last]]
+
+
+class Instant(Executor):
+    """Each step of a background move lands by the next window."""
+
+    def submit(self, job: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future = Future[Any]()
+        future.set_result(job(*arguments, **keywords))
+        return future

@@ -1,0 +1,62 @@
+"""The fewest file reads that a placement can make, given the future: Belady's rule with bypass.
+
+After each window the resident experts are those, among the resident and the just read, that are needed soonest.
+VRAM and RAM count as one cache, since moving between them reads nothing. A slot serves experts of one size.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.policies.placement import Start, Static, Swap
+from strata.tiers.residency import Tier
+
+Needs = Sequence[NDArray[np.int64]]  # each window's distinct experts
+
+
+class Optimal(Static):
+    """Only a replay can tell it the future."""
+
+    def foresee(self, needs: Needs) -> None:
+        self._needs = needs
+
+    def begin(self, start: Start) -> None:
+        self._sizes = np.repeat(start.slot_bytes, start.tiers.shape[1])
+        self._next_use = np.full(start.tiers.size, len(self._needs), np.int32)
+        self._following = []  # for each window from the last to the first: its experts, and when each is needed again
+        for window in reversed(range(len(self._needs))):
+            self._following.append((self._needs[window], self._next_use[self._needs[window]]))
+            self._next_use[self._needs[window]] = window
+
+    def observe(self, routed: NDArray[np.int32]) -> None:
+        experts, next_use = self._following.pop()
+        self._next_use[experts] = next_use
+
+    def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
+        swaps: list[Swap] = []
+        for size in set(self._sizes[read].tolist()):
+            residents = np.flatnonzero((tiers.ravel() < Tier.FILE) & (self._sizes == size))
+            newcomers = read[self._sizes[read] == size]
+            newcomers = newcomers[np.argsort(self._next_use[newcomers], kind="stable")[: len(residents)]]
+            if len(newcomers):
+                latest = residents[
+                    np.argpartition(-self._next_use[residents], np.arange(len(newcomers)))[: len(newcomers)]
+                ]
+                sooner = self._next_use[newcomers] < self._next_use[latest]
+                swaps += map(Swap, newcomers[sooner].tolist(), latest[sooner].tolist())
+        return swaps
+
+
+def fewest_reads(needs: Needs, start: NDArray[np.uint8], slot_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """In each window, from this [layers, experts] placement on."""
+    policy, tiers, reads = Optimal(), start.copy(), []
+    policy.foresee(needs)
+    policy.begin(Start(start, np.arange(start.size), slot_bytes))
+    for experts in needs:
+        read = experts[tiers.flat[experts] == Tier.FILE]
+        reads.append(len(read))
+        policy.observe(experts.astype(np.int32))
+        for incoming, outgoing in policy.keep(read, tiers):
+            tiers.flat[incoming], tiers.flat[outgoing] = Tier.RAM, Tier.FILE
+    return np.array(reads, np.int64)

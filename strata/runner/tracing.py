@@ -1,0 +1,69 @@
+"""What a live run leaves for later ones: its trace, and a profile that has learnt from it."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from strata.engine.engine import Engine
+from strata.engine.replay.rates import measure_rates
+from strata.errors import StrataError
+from strata.pack.profile import Profile
+from strata.paths import replacing
+from strata.runner.job import Job
+from strata.runner.measure import Reading, totals_of
+from strata.tiers.trace import Recording, Trace
+
+_log = logging.getLogger(__name__)
+_TRACE, _PROFILE = "routing.trace.npz", "learnt-profile.json"
+
+
+def save_recording(recording: Recording, engine: Engine, job: Job, readings: list[Reading], folder: Path) -> None:
+    """Into the process's folder. `readings` are those of the recording's last requests."""
+    layout = engine.store.layout
+    measured = recording.requests[-len(readings) :]
+    for request, reading, (name, seed) in zip(measured, readings, job.requests, strict=True):
+        request.name, request.seed, request.decode_tokens, request.measured = name, seed, len(reading.token_s), True
+    profile = Profile.load(Path(job.profile_path), layout.shape)
+    windows = [ids for request in measured for ids in request.windows]
+
+    if job.save_profile:
+        counts = np.zeros(layout.shape, np.int64)
+        for ids in windows:
+            np.add.at(counts, (np.arange(layout.layers)[:, None, None], ids), 1)
+        profile.blended(counts).save(folder / _PROFILE)
+    if job.trace:
+        totals = totals_of(readings)
+        distinct = [[len(np.unique(layer)) for layer in ids] for ids in windows] or np.zeros((1, layout.layers))
+        entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
+        left_out = totals["skipped"] + totals["vram_entries"] * (job.settings.device == "cuda")
+        computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(entries, 1))
+        rates = measure_rates(engine.store, totals, sum(sum(reading.token_s) for reading in readings), computed)
+        run = {
+            "model": Path(job.model_path).name,
+            "synthetic": job.synthetic,
+            "device": job.settings.device,
+            "threads": job.settings.threads,
+            "vram": asdict(job.settings.vram),
+            "ram": asdict(job.settings.ram),
+            "rates": asdict(rates),
+        }
+        Trace(layout, profile.ranking(), recording.requests, run).save(folder / _TRACE)
+
+
+def publish_profiles(sweep_folder: Path) -> None:
+    """Once a sweep has ended, so that none of its processes sees a profile change. The last process to learn wins."""
+    latest = {}
+    for learnt in sorted(sweep_folder.glob(f"processes/*/{_PROFILE}"), key=lambda path: path.stat().st_mtime_ns):
+        latest[Path(json.loads(learnt.with_name("job.json").read_text())["save_profile"])] = learnt
+    for target, learnt in latest.items():
+        try:
+            with replacing(target) as partial:
+                partial.write_bytes(learnt.read_bytes())
+        except OSError as error:
+            raise StrataError(
+                f"Cannot write pack.save_profile {target}: {error.strerror}. It is in {learnt}."
+            ) from error
+        _log.info(f"Profile: {target}")
