@@ -56,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     from strata.runner.sweep import run_sweep
 
-    return 0 if run_sweep(request) else 1
+    return 0 if run_sweep(request).is_complete else 1
 
 
 if __name__ == "__main__":

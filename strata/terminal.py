@@ -1,9 +1,11 @@
 """What the commands share: the log on the terminal, errors without a traceback, and the exit status."""
 
+import contextlib
 import logging
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from strata.errors import StrataError
@@ -22,6 +24,21 @@ def run_command(command: Callable[[], int]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+@contextlib.contextmanager
+def holding_interrupts() -> Iterator[None]:
+    """For work that must not stop half-way. Ctrl-C and SIGTERM take effect when it is done."""
+    held: list[int] = []
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if held:
+        raise KeyboardInterrupt
 
 
 class _Terminal(logging.StreamHandler):  # type: ignore[type-arg]

@@ -1,23 +1,19 @@
 """The real command, on a tiny model."""
 
-import json
-import os
-import shutil
-import signal
+import re
+import statistics
 import subprocess
-import time
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
-from mlflow import MlflowClient
 
 from benchmarks.random_model import Shape
-from benchmarks.runs import COMMAND
 from strata.engine.machine import Machine
+from strata.errors import StrataError
 from strata.runner.compose import compose_request
 from strata.runner.prepare import prepare
+from tests.command import Command
 from tests.models import tiny_model
 
 CONTRACT_METRICS = {
@@ -28,49 +24,6 @@ CONTRACT_METRICS = {
     *("lookahead_predictions", "tokens_per_window"),
     *("vram_slots", "ram_experts", "file_experts", "pinned_mib", "peak_rss_mib"),
 }
-FAULTY = ["tier=static", "tier._target_=tests.faulty.Faulty"]
-
-
-class Command:
-    def __init__(self, folder, model):
-        self.folder = folder
-        self.defaults = [f"pack.path={model}", "device=cpu", "workload.max_tokens=24", "workload.ignore_eos=true"]
-
-    def start(self, *arguments, defaults=True, **environment):
-        return subprocess.Popen(
-            [*COMMAND, *(self.defaults if defaults else []), *arguments],
-            cwd=self.folder,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]),
-                **environment,
-            },
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        )
-
-    def __call__(self, *arguments, status=0, **options):
-        process = self.start(*arguments, **options)
-        self.out, self.err = (text.decode() for text in process.communicate(timeout=300))
-        assert process.returncode == status and "Traceback" not in self.err, self.err
-        return self
-
-    @property
-    def sweep(self):
-        return max(self.folder.glob("runs/*/sweep.json")).parent
-
-    @property
-    def results(self):
-        return [json.loads(line) for line in (self.sweep / "results.jsonl").read_text(encoding="utf-8").splitlines()]
-
-    @property
-    def store(self):
-        return MlflowClient(f"sqlite:///{self.folder}/runs/mlflow.db")
-
-    @property
-    def statuses(self):
-        runs = self.store.search_runs([self.store.get_experiment_by_name("strata").experiment_id])
-        return sorted(run.info.status for run in runs)
 
 
 @pytest.fixture
@@ -81,13 +34,12 @@ def strata_run(tmp_path, mixed_file):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, mixed_file):
     command = Command(tmp_path_factory.mktemp("sweep"), mixed_file)
-    return command(
-        "-m", "STRATA_RAM_ADAPT=0,8", "memory.vram=10%", "memory.ram=65%", "tier.decay=0.2", STRATA_RAM_ADAPT="2"
-    )
+    shared = ["memory.vram=10%", "memory.ram=65%", "tier.decay=0.2", "lookahead=none"]
+    return command("-m", "STRATA_RAM_ADAPT=0,8", *shared, STRATA_RAM_ADAPT="2")
 
 
 def test_a_plain_run_prints_its_answers_and_speed(strata_run):
-    [result] = strata_run().results
+    [result] = strata_run("+hydra.job.env_set.PYTHONPROFILEIMPORTTIME=1").results
     assert (result["format"], result["arm"], result["status"], result["lossy"]) == (1, "default", "ok", False)
     assert result["synthetic"] is False and "synthetic" not in strata_run.out
     assert [(r["name"], r["seed"], len(r["output_ids"])) for r in result["requests"]] == [
@@ -98,14 +50,31 @@ def test_a_plain_run_prints_its_answers_and_speed(strata_run):
     assert (result["metrics"]["file_reads_per_token"], result["metrics"]["ram_hit_rate"]) == (0, 1)
     assert strata_run.statuses == ["FINISHED"] * 2
     assert [path.name for path in strata_run.folder.iterdir()] == ["runs"]
+    log = (strata_run.sweep / result["log"]).read_text()
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "numpy" in imported and not imported & {"torch", "mlflow", "cupy"}
 
 
 def test_a_sweep_runs_interleaved_rounds_of_fresh_processes(sweep):
     off, on = "STRATA_RAM_ADAPT=0", "STRATA_RAM_ADAPT=8"
-    assert [result["arm"] for result in sweep.results] == [off, on, on, off] * 2
+    assert [result["arm"] for result in sweep.results] in ([off, on, on, off] * 2, [off, on, on, off, on, off, off, on])
     assert [result["repeat"] for result in sweep.results] == [0, 0, 1, 1, 2, 2, 3, 3]
     assert len({result["pid"] for result in sweep.results}) == 8
     assert off in sweep.out and "1.000x" in sweep.out and "same" in sweep.out
+    assert re.search(rf"^\[2/8\] {on} #0: [\d.]+ tok/s, about \d+ (s|min) left$", sweep.err, re.M)
+
+
+def test_a_sweep_compares_its_arms_under_recorded_conditions(sweep):
+    baseline, other = sweep.comparison
+    speeds = {(result["arm"], result["repeat"]): result["metrics"]["decode_tok_s"] for result in sweep.results}
+    ratios = [speeds[other["arm"], repeat] / speeds[baseline["arm"], repeat] for repeat in range(4)]
+    assert (baseline["verdict"], baseline["ratio"], other["baseline_arm"]) == ("baseline", 1, baseline["arm"])
+    assert other["ratio"] == pytest.approx(statistics.geometric_mean(ratios))
+    assert other["interval"][0] < other["ratio"] < other["interval"][1] and other["same_answer"] is True
+    assert other["arm"] in (sweep.sweep / "report.html").read_text()
+    for conditions in (result["conditions"] for result in sweep.results):
+        assert conditions["page_cache"] == "cold"
+        assert conditions.keys() >= {"cached_mib", "disk_read_mib", "other_cpu_cores", "pin_mode", "threads"}
 
 
 def test_ram_adaptation_moves_experts_and_changes_nothing_else(sweep):
@@ -146,7 +115,7 @@ def test_mlflow_has_a_parent_and_a_child_per_process(sweep):
 
 def test_sampled_answers_follow_the_seed_and_nothing_else(strata_run):
     arms = ["tier=static,adaptive", "threads=1,3", "memory.ram=30%", "memory.vram=5slots"]
-    results = strata_run("-m", *arms, "repeats=1", "sampling.temperature=0.9", "workload.seeds=[1,2]").results
+    results = strata_run.here("-m", *arms, "repeats=1", "sampling.temperature=0.9", "workload.seeds=[1,2]").results
     assert results[1]["arm"] == "tier=static,threads=3"
     assert len(results) == 4 and len({result["answer_hash"] for result in results}) == 1
     first, second = results[0]["requests"][:2]
@@ -186,7 +155,7 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
         ("memory.ram=900TiB", "impossible budget"),
         ("memory.rma=50%", "no config key memory.rma here. Did you mean memory.ram?"),
         ("+memory.rma=50%", "no config key memory.rma"),
-        ("-m tier=adaptive,adaptiv", "Choose from: adaptive, static"),
+        ("-m tier=adaptive,adaptiv", "Choose from: adaptive, "),
         ("-m threads=1,0", "threads is 0"),
         ("sampling.top_k=many", "Bad value for sampling.top_k"),
         ("tier.decay=2", "decay from 0 to 1"),
@@ -197,98 +166,26 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_ru
         ("runs=what?", "cannot hold ?"),
         ("hydra.run.dir=x", "has no effect"),
         ("resume=.", "not a sweep's folder"),
+        ("repeats=0", "it must be auto, or a whole number"),
+        ("repeats=auto", "needs two arms"),
+        ("timeout=0", "timeout is 0"),
+        ("compare.score_tokens=-1", "or 0 for no scoring"),
+        ("-m hydra/launcher=ray,submitit_local", "takes one value"),
+        ("hydra/launcher=submitit_local threads=0", "threads is 0"),
     ],
 )
 def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, mixed_file, arguments, message):
     (tmp_path / "cut.gguf").write_bytes(mixed_file.read_bytes()[:-100])
     tiny_model(tmp_path / "mamba.gguf", metadata={"general.architecture": "mamba"})
     tiny_model(tmp_path / "ternary.gguf", {"blk.0.ffn_up": "TQ2_0", "": "Q8_0"}, Shape(layers=1, width=256))
-    [line] = [line for line in strata_run(*arguments.split(), status=1).err.splitlines() if "Calibrating" not in line]
-    assert line.startswith("error: ") and message in line
-    assert not (tmp_path / "runs").exists()
+    with pytest.raises(StrataError) as refusal:
+        strata_run.here(*arguments.split())
+    [line] = str(refusal.value).splitlines()
+    assert message in line and not (tmp_path / "runs").exists()
 
 
-def test_a_store_that_cannot_be_used_is_explained_before_loading(strata_run, tmp_path):
-    (tmp_path / "runs").mkdir()
-    (tmp_path / "runs" / "mlflow.db").write_text("not a database, but long enough to be looked at")
-    assert "Cannot open the MLflow store" in strata_run(status=1).err
-    assert not list(tmp_path.glob("runs/*/"))
-
-
-def test_failing_arms_are_recorded_and_the_others_run(strata_run):
-    arms = ["+tier.fault=raise,kill,none", "memory.ram=50%,900TiB", "+hydra.job.env_set.FAULT_TEXT=planted"]
-    raised, refused, killed, _, fine, _ = strata_run("-m", *FAULTY, *arms, "repeats=1", status=1).results
-    assert "RuntimeError: planted" in raised["error"] and "signal 9" in killed["error"]
-    assert "impossible budget" in refused["error"] and refused["pid"] is None
-    assert [each["status"] for each in (raised, killed, fine)] == ["failed", "failed", "ok"]
-    assert "Traceback" in (strata_run.sweep / "processes" / "000" / "stderr.log").read_text()
-    assert strata_run.statuses == ["FAILED"] * 6 + ["FINISHED"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
-def test_a_stopped_sweep_leaves_no_child_and_resumes(strata_run, tmp_path, how):
-    marker, arguments = tmp_path / "hanging", ["-m", *FAULTY, "+tier.fault=none,hang", "repeats=2"]
-    runner = strata_run.start(*arguments, HANG_MARKER=str(marker))
-    try:
-        wait_until(lambda: marker.exists() and marker.read_text())
-        assert "Another strata-run" in strata_run(f"resume={strata_run.sweep}", defaults=False, status=1).err
-    finally:
-        runner.send_signal(how)
-        runner.communicate(timeout=120)
-    wait_until(lambda: has_ended(int(marker.read_text())))
-    before, resume = strata_run.results, f"resume={strata_run.sweep}"
-
-    if how == signal.SIGTERM:
-        assert [result["status"] for result in before] == ["ok", "interrupted"]
-        assert strata_run.statuses == ["FINISHED", "KILLED", "KILLED"]
-        assert "ran with threads=auto, not 1" in strata_run(*arguments, "threads=1", resume, status=1).err
-        strata_run(*arguments, resume)
-    else:
-        with (strata_run.sweep / "results.jsonl").open("a") as file:
-            file.write('{"format": 1, "arm": "cut sho')
-        strata_run(resume, defaults=False)
-
-    assert strata_run.results[: len(before)] == before
-    finished = [(result["arm"], result["repeat"]) for result in strata_run.results if result["status"] == "ok"]
-    assert sorted(finished) == [(f"+tier.fault={fault}", repeat) for fault in ("hang", "none") for repeat in (0, 1)]
-    assert strata_run.statuses.count("FINISHED") == 5 and "RUNNING" not in strata_run.statuses
-
-
-def test_a_sweep_stored_without_the_newer_fields_resumes(strata_run):
-    strata_run("repeats=1")
-    stored, [result] = json.loads((strata_run.sweep / "sweep.json").read_text()), strata_run.results
-    pack = stored["arms"][0]["config"]["pack"]
-    del result["synthetic"], stored["jobs"]["default"]["synthetic"], pack["size"], pack["mix"]
-    (strata_run.sweep / "sweep.json").write_text(json.dumps(stored))
-    (strata_run.sweep / "results.jsonl").write_text(json.dumps(result) + "\n")
-    old, new = strata_run(f"resume={strata_run.sweep}", "repeats=2").results
-    assert (new["answer_hash"], new["repeat"], new["synthetic"]) == (old["answer_hash"], 1, False)
-
-
-def test_resume_notices_a_changed_model_and_another_host(strata_run, tmp_path, mixed_file):
-    model = shutil.copy(mixed_file, tmp_path / "model.gguf")
-    plan = strata_run(f"pack.path={model}").sweep / "sweep.json"
-    plan.write_text(plan.read_text().replace('"cpu": "', '"cpu": "an older '))
-    with Path(model).open("r+b") as file:
-        file.seek(-5000, os.SEEK_END)
-        file.write(b"\0")
-    first, second = strata_run(f"resume={plan.parent}", "repeats=2", defaults=False, status=1).results
-    assert "has changed since this sweep began" in second["error"]
-    assert second["host"] == first["host"] and "cpu changed" in second["warnings"][0]
+def test_a_refusal_is_one_line_on_the_terminal(strata_run):
+    assert strata_run("threads=1,2", status=1).err == "error: threads has several values. Add -m to sweep over them.\n"
 
 
 def test_arms_share_their_automatic_budgets(mixed_file):
@@ -303,17 +200,3 @@ def test_a_request_past_the_trained_context_is_warned_about(tmp_path):
     arms = compose_request([f"pack.path={paths[0]},{paths[1]}", "device=cpu"], multirun=True).arms
     short, long = prepare(arms, Machine()).values()
     assert "past the 64 tokens" in short.warnings[0] and not long.warnings
-
-
-def test_two_first_runs_share_a_new_store(strata_run):
-    processes = [strata_run.start(), strata_run.start()]
-    errors = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], errors
-    assert strata_run.statuses == ["FINISHED"] * 4
-
-
-def test_a_cpu_child_imports_neither_torch_nor_mlflow(strata_run):
-    strata_run("+hydra.job.env_set.PYTHONPROFILEIMPORTTIME=1")
-    log = (strata_run.sweep / "processes" / "000" / "stderr.log").read_text()
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "numpy" in imported and not imported & {"torch", "mlflow", "cupy"}

@@ -9,7 +9,7 @@ from typing import Literal
 from strata.paths import replacing
 from strata.runner.compose import Arm
 from strata.runner.folder import Sweep
-from strata.runner.ratio import Ratio, paired_ratio
+from strata.runner.method.ratio import Ratio, paired_ratio
 from strata.runner.results import Result
 
 FORMAT = 1
@@ -47,6 +47,12 @@ def finished(results: list[Result], arm: str) -> dict[int, Result]:
     return {result.repeat: result for result in results if result.arm == arm and result.status == "ok"}
 
 
+def paired(results: list[Result], arm: str, baseline: str) -> list[tuple[Result, Result]]:
+    """The rounds that both finished on one host."""
+    own, theirs = finished(results, arm), finished(results, baseline)
+    return [(own[r], theirs[r]) for r in own if r in theirs and own[r].host.get("name") == theirs[r].host.get("name")]
+
+
 def write_comparison(path: Path, comparisons: list[Comparison]) -> None:
     entries = [{"format": FORMAT, **asdict(comparison)} for comparison in comparisons]
     for entry in entries:
@@ -58,9 +64,8 @@ def write_comparison(path: Path, comparisons: list[Comparison]) -> None:
 
 def _compare(sweep: Sweep, arm: Arm, results: list[Result]) -> Comparison:
     baseline = sweep.baseline_of(arm)
-    own, theirs = finished(results, arm.name), finished(results, baseline.name)
-    pairs = [(own[r], theirs[r]) for r in own if r in theirs and own[r].host.get("name") == theirs[r].host.get("name")]
-    decode, prompt = (_ratio(pairs, metric) for metric in ("decode_tok_s", "prompt_tok_s"))
+    own, pairs = finished(results, arm.name), paired(results, arm.name, baseline.name)
+    decode, prompt = (_ratio(pairs, metric, sweep.auto) for metric in ("decode_tok_s", "prompt_tok_s"))
     speeds = [result.metrics["decode_tok_s"] for result in own.values() if "decode_tok_s" in result.metrics]
     job = sweep.jobs.get(arm.name)
     free = bool(pairs) and not (job and job.forced)
@@ -84,6 +89,6 @@ def _compare(sweep: Sweep, arm: Arm, results: list[Result]) -> Comparison:
     )
 
 
-def _ratio(pairs: list[tuple[Result, Result]], metric: str) -> Ratio:
+def _ratio(pairs: list[tuple[Result, Result]], metric: str, auto: bool) -> Ratio:
     both = [(a.metrics.get(metric, 0), b.metrics.get(metric, 0)) for a, b in pairs]
-    return paired_ratio([speeds for speeds in both if all(speeds)])
+    return paired_ratio([speeds for speeds in both if all(speeds)], auto)

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -20,12 +22,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
 from strata.paths import shipped, user_path
-from strata.runner.overrides import choices_of, is_sweep_key, named_sets, quoted
+from strata.runner.overrides import choices_of, is_launcher_key, is_sweep_key, named_sets, quoted
 from strata.runner.schema import Config, default_keys, register_schemas
-from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys
+from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys, check_sweep_keys
 
 _log = logging.getLogger(__name__)
-_ROUNDS_OF_A_SWEEP = 4
+_EXTRAS = {"ray": "ray", "submitit_local": "slurm", "submitit_slurm": "slurm"}  # by launcher
 
 register_schemas()
 
@@ -37,6 +39,21 @@ class Arm:
     environment: dict[str, str]
     within: str | None = None  # its `key=value` of compare.within. The first arm with the same is its baseline.
 
+    @property
+    def is_timed(self) -> bool:
+        """An arm that replays a trace loads no model, and gives the same figures every time."""
+        return not self.config.get("engine", {}).get("trace")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """A Hydra launcher plugin, with what Hydra needs to start it."""
+
+    name: str
+    overrides: list[str]  # those of the command line that concern it
+    config: DictConfig
+    loader: ConfigLoader
+
 
 @dataclass(frozen=True)
 class SweepRequest:
@@ -44,13 +61,10 @@ class SweepRequest:
     arms: list[Arm]
     names_arms: bool  # false if the overrides are SWEEP_KEYS alone
     multirun: bool
-    repeats: int | None
+    sweep_keys: dict[str, Any]  # flattened: only those that the command line or a config file sets
+    launcher: Launcher | None
     resume: Path | None
     runs: Path
-
-    @property
-    def rounds(self) -> int:
-        return self.repeats or (_ROUNDS_OF_A_SWEEP if self.multirun else 1)
 
     def as_yaml(self) -> str:
         return "---\n".join(f"# {arm.name}\n{OmegaConf.to_yaml(arm.config)}" for arm in self.arms)
@@ -91,16 +105,18 @@ def compose_request(overrides: list[str], multirun: bool, config_dir: Path | Non
             _arm(name, composed, choice, keys.compare.within, named=bool(sets))
             for name, choice in _crossed(sets, choices).items()
         ]
+        name, loader = whole.hydra.runtime.choices["hydra/launcher"], GlobalHydra.instance().config_loader()
+        launcher = Launcher(name, [value for key, value in first.items() if is_launcher_key(key)], whole, loader)
 
     _check_within(keys.compare.within, arms)
-    if keys.repeats is not None and keys.repeats < 1:
-        raise StrataError(f"repeats is {keys.repeats}; it must be at least 1.")
+    defaults = dict(flatten(asdict(SweepKeys())))
     return SweepRequest(
         overrides=overrides,
         arms=arms,
         names_arms=any(key in ("arms", "compare.within") or not is_sweep_key(key) for key in choices),
         multirun=multirun or len(arms) > 1,
-        repeats=keys.repeats,
+        sweep_keys={key: value for key, value in flatten(asdict(keys)) if key in given or value != defaults[key]},
+        launcher=None if launcher.name == "basic" else launcher,
         resume=user_path(keys.resume) if keys.resume else None,
         runs=user_path(keys.runs),
     )
@@ -149,6 +165,7 @@ def _sweep_keys(composed: DictConfig) -> SweepKeys:
         plain = {k: OmegaConf.to_container(v, resolve=True) if OmegaConf.is_config(v) else v for k, v in values.items()}
         keys = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SweepKeys), plain))
     assert isinstance(keys, SweepKeys)
+    check_sweep_keys(keys)
     return keys
 
 
@@ -183,6 +200,8 @@ def _explain(error: Exception) -> str:
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     text = str(cause).splitlines()[0]
     if isinstance(error, MissingConfigException):
+        if extra := _EXTRAS.get(str(error.missing_cfg_file).removeprefix("hydra/launcher/")):
+            return f"That launcher is not installed. Install strata with the extra `{extra}`."
         options = [option for option in error.options or [] if not option.endswith("_schema")]
         return f"There is no config {error.missing_cfg_file}." + (
             f" Choose from: {', '.join(options)}." * bool(options)

@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from strata.errors import StrataError
 from strata.paths import replacing
 from strata.runner.compose import Arm
 from strata.runner.job import Job
-from strata.runner.results import Result, append_result, recover_results
+from strata.runner.results import Result, append_result, recover_results, write_run_ids
+from strata.runner.sweep_keys import CompareKeys, SweepKeys
 
 FORMAT = 1
 
@@ -27,13 +28,25 @@ class Sweep:
     jobs: dict[str, Job]  # by arm. Kept, so that a resumed sweep has the same budgets, threads and prompt ids.
     mlflow_run_id: str | None = None
     fidelity: dict[str, dict[str, Any]] = field(default_factory=dict)  # by lossy arm
+    auto: bool = False  # repeats=auto: `rounds` grows
+    timeout: float = SweepKeys.timeout
+    compare: CompareKeys = field(default_factory=CompareKeys)
+    # Each invocation finds these anew.
+    refusals: dict[str, str] = field(default_factory=dict)  # why an arm has no job
+    warnings: list[str] = field(default_factory=list)  # about replay and scoring
+    failed_passes: int = 0  # among the untimed ones
+
+    @property
+    def is_one_process(self) -> bool:
+        return len(self.arms) * self.rounds == 1
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if other.within == arm.within)
 
     def is_lossy(self, arm: Arm) -> bool:
         job, baseline = self.jobs.get(arm.name), self.jobs.get(self.baseline_of(arm).name)
-        return bool(job and (job.lossy or (baseline and fingerprint(job) != fingerprint(baseline))))
+        models = {fingerprint(each) for each in (job, baseline) if each and each.model_path}
+        return bool(job and job.lossy) or len(models) > 1
 
 
 def fingerprint(job: Job) -> str:
@@ -42,12 +55,12 @@ def fingerprint(job: Job) -> str:
 
 
 class SweepFolder:
-    """Locked for the life of this process, so that no two runners fill one sweep."""
+    """Locked until it is closed, so that no two runners fill one sweep."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._lock = path, os.open(path, os.O_RDONLY)
         try:
-            fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise StrataError(f"Another strata-run is working on {path}.") from error
         except OSError:
@@ -64,28 +77,46 @@ class SweepFolder:
             raise StrataError(f"resume={path} is not a sweep's folder: it has no sweep.json.")
         return SweepFolder(path)
 
+    def close(self) -> None:
+        os.close(self._lock)
+
     def save(self, sweep: Sweep) -> None:
-        with replacing(self.path / "sweep.json") as path:
-            path.write_text(json.dumps({"format": FORMAT, **asdict(sweep)}))
+        save_sweep(self.path / "sweep.json", sweep)
 
     def load(self) -> Sweep:
-        path = self.path / "sweep.json"
-        try:
-            fields = json.loads(path.read_text())
-            if (found := fields.pop("format")) != FORMAT:
-                raise StrataError(f"{path} has format {found}, and this strata reads format {FORMAT}. Upgrade strata.")
-            fields["arms"] = [Arm(**arm) for arm in fields["arms"]]
-            fields["jobs"] = {name: Job.from_json(job) for name, job in fields["jobs"].items()}
-            return Sweep(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise StrataError(f"{path} is damaged ({error}). Start a new sweep.") from error
+        return load_sweep(self.path / "sweep.json")
 
     def add(self, result: Result) -> None:
         append_result(self.path / "results.jsonl", result)
         self.results.append(result)
 
-    def next_process_folder(self) -> Path:
-        return _new_folder(self.path / "processes", f"{len(self.results):03}")
+    def set_run_ids(self, ids: list[str | None]) -> None:
+        if ids != [result.mlflow_run_id for result in self.results]:
+            write_run_ids(self.path / "results.jsonl", ids)
+            self.results = [replace(result, mlflow_run_id=run) for result, run in zip(self.results, ids, strict=True)]
+
+
+def save_sweep(path: Path, sweep: Sweep) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps({"format": FORMAT, **asdict(sweep)}))
+
+
+def load_sweep(path: Path) -> Sweep:
+    try:
+        fields = json.loads(path.read_text())
+        if (found := fields.pop("format")) != FORMAT:
+            raise StrataError(f"{path} has format {found}, and this strata reads format {FORMAT}. Upgrade strata.")
+        fields["arms"] = [Arm(**arm) for arm in fields["arms"]]
+        fields["jobs"] = {name: Job.from_json(job) for name, job in fields["jobs"].items()}
+        fields["compare"] = CompareKeys(**fields.get("compare", {}))
+        return Sweep(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StrataError(f"{path} is damaged ({error}). Start a new sweep.") from error
+
+
+def numbered_folder(parent: Path) -> Path:
+    """A new one, even if several hosts ask at once."""
+    return _new_folder(parent, f"{len(list(parent.glob('*'))):03}")
 
 
 def _new_folder(parent: Path, name: str) -> Path:

@@ -21,7 +21,7 @@ def choices_of(overrides: list[str]) -> dict[str, list[str]]:
     for override in map(_parse, overrides):
         key = override.get_key_element()
         name = key.lstrip("+~")
-        if re.match(r"hydra[./]", name) and not name.startswith(_HYDRA_KEYS):
+        if re.match(r"hydra[./]", name) and not (name.startswith(_HYDRA_KEYS) or is_launcher_key(name)):
             raise StrataError(f"{name} has no effect here. `runs` sets the output folder.")
         if not override.is_sweep_override():
             choices[name] = [str(override.input_line)]
@@ -32,8 +32,12 @@ def choices_of(overrides: list[str]) -> dict[str, list[str]]:
     return choices
 
 
+def is_launcher_key(key: str) -> bool:
+    return key.startswith(("hydra/launcher", "hydra.launcher."))
+
+
 def is_sweep_key(key: str) -> bool:
-    return key.partition(".")[0] in SWEEP_KEYS
+    return key.partition(".")[0] in SWEEP_KEYS or is_launcher_key(key)
 
 
 def named_sets(entries: list[Any], defined: list[Any]) -> dict[str, dict[str, str]]:

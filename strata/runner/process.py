@@ -1,58 +1,99 @@
-"""Runs a job in a fresh interpreter, and sleeps meanwhile. Results come back in files, so no pipe can fill."""
+"""Runs a module in a fresh interpreter, and sleeps meanwhile. Results come back in files, so no pipe can fill."""
 
+import contextlib
 import json
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from strata.runner.compose import Arm
 from strata.runner.job import Job
-from strata.runner.results import Result
 
 LOG = "stderr.log"
+_LOOK_EVERY_S = 1.0
+_LAST_WORDS_S = 2.0
 
 
-def run_process(arm: Arm, job: Job, repeat: int, folder: Path, show_text: bool) -> Result:
-    """The parent owns the status: `ok` only with a complete outcome."""
+@dataclass(frozen=True)
+class Limits:
+    timeout_s: float
+    is_called_off: Callable[[], bool] = lambda: False
+
+
+@dataclass(frozen=True)
+class Ending:
+    pid: int
+    outcome: dict[str, Any]  # with an `error`, unless the process did all its work
+    interrupted: bool = False
+
+
+def run_process(module: str, arm: Arm, job: Job, folder: Path, limits: Limits, show_text: bool = False) -> Ending:
+    """`module` reads job.json in `folder`, and writes outcome.json there."""
     (folder / "job.json").write_text(json.dumps(asdict(job)))
-    started = time.time()
+    oom_kills = _oom_kills()
     with (folder / LOG).open("wb") as log:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "strata.runner.child", str(folder), str(os.getpid())],
+            [sys.executable, "-P", "-m", module, str(folder), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             stdout=None if show_text else subprocess.DEVNULL,
             stderr=log,
             # NumPy's BLAS would start threads that spin beside the pool's.
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **arm.environment},
+            env={"OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1", **os.environ, **arm.environment},
             start_new_session=True,  # Ctrl-C reaches the parent alone, which ends the child and records that
         )
-    result = Result(
-        arm.name,
-        repeat,
-        child.pid,
-        lossy=job.lossy,
-        synthetic=job.synthetic,
-        host=job.host,
-        warnings=job.warnings,
-        started=started,
-    )
     try:
-        child.wait()
+        with contextlib.suppress(OSError):  # out of memory, the kernel is to end the child and spare the sweep
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+        in_time = _wait(child, limits)
     except KeyboardInterrupt:
-        child.kill()
+        return Ending(child.pid, {"error": "The sweep was interrupted."}, interrupted=True)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # with whatever it has started
         child.wait()
-        return replace(result, status="interrupted", error="The sweep was interrupted.", ended=time.time())
 
-    result = replace(result, ended=time.time())
-    if child.returncode or not (folder / "outcome.json").exists():
-        return replace(result, error=f"{_cause(child.returncode, folder / LOG)} Its log is {folder / LOG}.")
-    outcome = json.loads((folder / "outcome.json").read_text())
-    outcome["warnings"] = job.warnings + outcome["warnings"]
-    return replace(result, **outcome, status="failed" if "error" in outcome else "ok")
+    if not in_time:
+        cause = f"The process was still running after timeout={limits.timeout_s:g} seconds, and was ended."
+    elif child.returncode == -signal.SIGKILL and _oom_kills() > oom_kills:
+        cause = "The kernel ended the process for lack of memory (signal 9). Lower memory.ram."
+    elif child.returncode or not (folder / "outcome.json").exists():
+        cause = _cause(child.returncode, folder / LOG)
+    else:
+        return Ending(child.pid, json.loads((folder / "outcome.json").read_text()))
+    return Ending(child.pid, {"error": f"{cause} Its log is {folder / LOG}."})
+
+
+def _wait(child: subprocess.Popen[bytes], limits: Limits) -> bool:
+    """False if it ran out of time. A thread does the waiting, since `Popen.wait` with a time-out polls."""
+    deadline, waiter = time.monotonic() + limits.timeout_s, threading.Thread(target=child.wait, daemon=True)
+    waiter.start()
+    while (left_s := deadline - time.monotonic()) > 0:
+        waiter.join(min(left_s, _LOOK_EVERY_S))
+        if not waiter.is_alive():
+            return True
+        if limits.is_called_off():
+            raise KeyboardInterrupt
+    with contextlib.suppress(OSError):  # makes Python write where it hangs into the log, and no core file
+        resource.prlimit(child.pid, resource.RLIMIT_CORE, (0, 0))
+        child.send_signal(signal.SIGABRT)
+    waiter.join(_LAST_WORDS_S)
+    return False
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M):
+            return int(count[1])
+    return 0
 
 
 def _cause(code: int, log: Path) -> str:

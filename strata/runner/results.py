@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from strata.errors import StrataError
+from strata.paths import replacing
 
 FORMAT = 1
 
@@ -44,13 +45,18 @@ class Result:
 
 
 def append_result(path: Path, result: Result) -> None:
-    line = json.dumps({"format": FORMAT, **asdict(result)}, ensure_ascii=False)
-    # JSON allows these raw, but many readers take them for line ends.
-    line = line.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
     with path.open("ab") as file:
-        file.write(line.encode(errors="backslashreplace") + b"\n")
+        file.write(_line({"format": FORMAT, **asdict(result)}))
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_run_ids(path: Path, ids: list[str | None]) -> None:
+    """Fills in `mlflow_run_id`, which is known only after the line is safe on disk. Nothing else changes."""
+    lines = [line for line in path.read_bytes().split(b"\n") if line.strip()]
+    with replacing(path) as partial, partial.open("wb") as file:
+        for line, run_id in zip(lines, ids, strict=True):
+            file.write(_line(json.loads(line) | {"mlflow_run_id": run_id}))
 
 
 def recover_results(path: Path) -> list[Result]:
@@ -69,6 +75,12 @@ def recover_results(path: Path) -> list[Result]:
                 results.append(_parse(tail, f"{path}, last line"))
                 file.write(b"\n")
     return results
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    # JSON allows these raw, but many readers take them for line ends.
+    escapes = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return json.dumps(fields, ensure_ascii=False).translate(escapes).encode(errors="backslashreplace") + b"\n"
 
 
 def _parse(line: bytes, where: str) -> Result:

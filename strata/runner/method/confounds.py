@@ -1,0 +1,79 @@
+"""Reasons to doubt a comparison: a busy machine, and arms that differed in something that was not swept."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from strata.runner.comparison import finished, paired
+from strata.runner.compose import Arm, flatten
+from strata.runner.folder import Sweep
+from strata.runner.results import Result
+
+_BUSY_CORES = 0.5
+_APART_S = 1800  # between two processes of a round, beyond the time of those in between
+_BUDGETS = ("memory.", "pack.", "tier.", "device", "engine")
+
+
+@dataclass(frozen=True)
+class _Condition:
+    key: str  # among a result's conditions, metrics or host's facts
+    words: str
+    set_by: tuple[str, ...] = ()  # the starts of config keys: arms that differ in one are meant to differ in this
+    share: float = 0  # of the baseline's value, by which they may differ
+    amount: float = 0  # and this much more
+
+
+_CONDITIONS = (
+    _Condition("device", "the device", ("device",)),
+    _Condition("threads", "the thread count", ("threads",)),
+    _Condition("simd", "the instruction set", ("simd",)),
+    _Condition("git_commit", "strata's commit"),
+    _Condition("pin_mode", "the pin mode", ("STRATA_PIN_GUARD", "device", "engine", "memory.ram")),
+    _Condition("pinned_mib", "pinned MiB", (*_BUDGETS, "lookahead", "speculation", "kv.", "prefill."), 0.05, 64),
+    _Condition("vram_slots", "experts in VRAM", (*_BUDGETS, "lookahead", "speculation"), 0.01),
+    _Condition("ram_experts", "experts in RAM", (*_BUDGETS, "lookahead", "speculation"), 0.01),
+    _Condition("page_cache", "the page cache"),
+    _Condition("cached_mib", "MiB of the model in the page cache at the start", ("pack.", "speculation"), 0.1, 64),
+    _Condition("gpu_sm_mhz", "the GPU's clock in MHz", share=0.05),
+    _Condition("gpu_memory_mhz", "the GPU's memory clock in MHz", share=0.05),
+    _Condition("gpu_temperature_c", "the GPU's temperature in °C", amount=10),
+)
+
+
+def confounds(sweep: Sweep, results: list[Result]) -> list[str]:
+    counted = [result for arm in sweep.arms for result in finished(results, arm.name).values()]
+    if len(counted) < 2:
+        return []
+    differences = (line for arm in sweep.arms for line in _differences(arm, sweep.baseline_of(arm), results))
+    return [*_busy(counted), *_split_rounds(counted), *differences]
+
+
+def _busy(results: list[Result]) -> Iterator[str]:
+    if loads := [load for result in results if (load := result.conditions.get("other_cpu_cores", 0)) > _BUSY_CORES]:
+        yield (
+            f"The machine was busy: other work took up to {max(loads):.1f} cores "
+            f"during {len(loads)} of the {len(results)} processes."
+        )
+
+
+def _split_rounds(results: list[Result]) -> Iterator[str]:
+    for repeat in sorted({result.repeat for result in results}):
+        own = [result for result in results if result.repeat == repeat]
+        idle_s = max(r.ended for r in own) - min(r.started for r in own) - sum(r.ended - r.started for r in own)
+        if idle_s > _APART_S:
+            yield f"Round {repeat} paused for {idle_s / 3600:.1f} hours, so the machine may have changed within it."
+
+
+def _differences(arm: Arm, baseline: Arm, results: list[Result]) -> Iterator[str]:
+    own, theirs = dict(flatten(arm.config)), dict(flatten(baseline.config))
+    swept = [key for key in own | theirs if own.get(key) != theirs.get(key)]
+    facts = [[r.host | r.metrics | r.conditions for r in pair] for pair in paired(results, arm.name, baseline.name)]
+    for condition in _CONDITIONS:
+        if any(key.startswith(condition.set_by) for key in swept):
+            continue
+        values = [(a[condition.key], b[condition.key]) for a, b in facts if condition.key in a.keys() & b.keys()]
+        if values and (condition.share or condition.amount):  # readings vary, so one round says little
+            a, b = (statistics.median(side) for side in zip(*values, strict=True))
+            values = [(f"{a:,.0f}", f"{b:,.0f}")] * (abs(a - b) > condition.share * b + condition.amount)
+        for a, b in [(a, b) for a, b in values if a != b][:1]:
+            yield f"{arm.name} and {baseline.name} differ in {condition.words}, which was not swept: {a} against {b}."

@@ -1,0 +1,21 @@
+"""The order of the arms in each round."""
+
+import random
+
+
+def round_order(arms: int, repeat: int, seed: int) -> list[int]:
+    """Rows of a Williams square, each followed by its reverse. The first round has the arms as they were given.
+
+    Steady drift cancels over every two rounds. Over a block (`arms` rounds, or twice that if it is odd), each arm
+    has every place, and follows every other arm, equally often. The seed shuffles the rows and each later block.
+    """
+    rows = list(range(arms if arms % 2 else arms // 2))  # the square's other rows are the reverses of these
+    block, pair = divmod(repeat // 2, len(rows))
+    zigzag = [(place + 1) // 2 if place % 2 else -place // 2 % arms for place in range(arms)]
+    labels = sorted(range(arms), key=zigzag.__getitem__)
+    draw = random.Random(f"{seed}/{block}")
+    if block:
+        draw.shuffle(labels)
+    rows[1:] = draw.sample(rows[1:], len(rows) - 1)
+    order = [labels[(step + rows[pair]) % arms] for step in zigzag]
+    return order[::-1] if repeat % 2 else order

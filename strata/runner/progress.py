@@ -1,0 +1,42 @@
+"""A line on the terminal for each process, with the time that remains."""
+
+import logging
+import time
+
+from strata.runner.comparison import finished
+from strata.runner.folder import Sweep
+from strata.runner.results import Result
+
+_log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, sweep: Sweep, earlier: list[Result]) -> None:
+        self._start = time.monotonic()
+        self._earlier = {(arm.name, r) for arm in sweep.arms for r in finished(earlier, arm.name) if r < sweep.rounds}
+        self._ended: set[tuple[str, int]] = set()
+
+    def show(self, sweep: Sweep, result: Result) -> None:
+        for warning in result.warnings:
+            _log.warning(warning)
+        if (lookahead := result.decisions.get("lookahead")) and (reason := result.decisions.get("lookahead_reason")):
+            _log.info(f"{result.arm}: " * (len(sweep.arms) > 1) + f"Lookahead is {lookahead}: {reason}.")
+        if result.status == "failed":
+            _log.error(f"{result.arm}: {result.error}" if len(sweep.arms) > 1 else result.error)
+        if sweep.is_one_process:
+            return
+        self._ended.add((result.arm, result.repeat))
+        done, total = len(self._earlier | self._ended), len(sweep.arms) * sweep.rounds
+        speed = result.metrics.get("decode_tok_s")
+        line = f"[{done}/{total}{'+' * sweep.auto}] {result.arm} #{result.repeat}: "
+        line += (f"{speed:.1f} tok/s" if speed else result.status) + result.label
+        if done < total and result.status != "interrupted":
+            left_s = (total - done) * (time.monotonic() - self._start) / len(self._ended)
+            line += f", {'at least' if sweep.auto else 'about'} {_duration(left_s)} left"
+        _log.info(line)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, seconds):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,85 @@
+"""The work of one host: settling the arms' jobs there, and running a round."""
+
+import logging
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from strata.engine.machine import Machine
+from strata.errors import StrataError
+from strata.runner.compose import Arm
+from strata.runner.folder import Sweep, numbered_folder
+from strata.runner.job import Job
+from strata.runner.method.conditions import watching
+from strata.runner.method.order import round_order
+from strata.runner.prepare import prepare, rehost
+from strata.runner.process import LOG, Limits, run_process
+from strata.runner.results import Result
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Round:
+    repeat: int
+    done: dict[str, str | None]  # the arms that have finished it, and the name of the host that each ran on
+
+
+def settled(sweep: Sweep) -> Sweep:
+    """With a job, or the reason that there is none, for each arm. Stored jobs keep their values."""
+    machine = Machine()
+    prepared = prepare([arm for arm in sweep.arms if arm.name not in sweep.jobs], machine)
+    jobs = {name: rehost(job, machine) for name, job in sweep.jobs.items()}
+    jobs |= {name: job for name, job in prepared.items() if isinstance(job, Job)}
+    refusals = {name: str(error) for name, error in prepared.items() if isinstance(error, StrataError)}
+    return replace(sweep, jobs=jobs, refusals=refusals)
+
+
+def run_round(sweep: Sweep, due: Round, folder: Path, limits: Limits) -> Iterator[Result]:
+    """Runs the arms that the round lacks. If another host began it, that is all of them."""
+    done = due.done if set(due.done.values()) == {platform.node()} else {}
+    for index in round_order(len(sweep.arms), due.repeat, sweep.compare.seed):
+        if (arm := sweep.arms[index]).name in done:
+            continue
+        if job := sweep.jobs.get(arm.name):
+            result = _run_arm(arm, job, due.repeat, folder, limits, alone=sweep.is_one_process)
+        else:
+            now, synthetic = time.time(), arm.config["pack"].get("size") is not None
+            error = sweep.refusals[arm.name]
+            result = Result(arm.name, due.repeat, None, error=error, synthetic=synthetic, started=now, ended=now)
+        yield result
+        if result.status == "interrupted":
+            raise KeyboardInterrupt
+
+
+def _run_arm(arm: Arm, job: Job, repeat: int, folder: Path, limits: Limits, alone: bool) -> Result:
+    """The parent owns the status: `ok` only with a complete outcome."""
+    if alone and arm.is_timed:
+        _log.info(f"Running {Path(job.model_path).name} on {job.settings.device}.\n")
+    place = numbered_folder(folder / "processes")
+    with watching(job, cold=not alone) as conditions:
+        started = time.time()
+        ending = run_process("strata.runner.child", arm, job, place, limits, show_text=alone)
+        ended = time.time()
+    outcome = ending.outcome
+    for trace in place.glob("*.trace.npz"):
+        trace.rename(folder / f"{place.name}.trace.npz")
+    if pin_mode := outcome.get("decisions", {}).get("pin_mode"):
+        conditions["pin_mode"] = pin_mode
+    result = Result(
+        arm.name,
+        repeat,
+        ending.pid,
+        status="interrupted" if ending.interrupted else "failed" if "error" in outcome else "ok",
+        lossy=job.lossy,
+        synthetic=job.synthetic,
+        started=started,
+        ended=ended,
+        host=job.host,
+        conditions=conditions,
+        log=str((place / LOG).relative_to(folder)),
+    )
+    outcome["warnings"] = [*dict.fromkeys(job.warnings + outcome.get("warnings", []))]
+    return replace(result, **outcome)

@@ -1,0 +1,1 @@
+"""Passes that no clock sees: recording the tokens to replay, and scoring lossy arms."""

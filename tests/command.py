@@ -1,0 +1,101 @@
+"""Runs the real command on a tiny model, and reads what it left."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+from hydra.core.utils import env_override
+from mlflow import MlflowClient
+
+from benchmarks.runs import COMMAND
+from strata.runner.compose import compose_request
+from strata.runner.sweep import run_sweep
+
+FAULTY = ["tier=static", "tier._target_=tests.faulty.Faulty"]
+_PYTHONPATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+
+
+class Command:
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.defaults = [f"pack.path={model}", "device=cpu", "workload.max_tokens=24", "workload.ignore_eos=true"]
+
+    def start(self, *arguments, defaults=True, **environment):
+        return subprocess.Popen(
+            [*COMMAND, *(self.defaults if defaults else []), *arguments],
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": _PYTHONPATH, **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+
+    def __call__(self, *arguments, status=0, **options):
+        process = self.start(*arguments, **options)
+        self.out, self.err = (text.decode() for text in process.communicate(timeout=300))
+        assert process.returncode == status and "Traceback" not in self.err, self.err
+        return self
+
+    @property
+    def sweep(self):
+        return max(self.folder.glob("runs/*/sweep.json")).parent
+
+    @property
+    def results(self):
+        return [json.loads(line) for line in (self.sweep / "results.jsonl").read_text(encoding="utf-8").splitlines()]
+
+    @property
+    def store(self):
+        return MlflowClient(f"sqlite:///{self.folder}/runs/mlflow.db")
+
+    @property
+    def comparison(self):
+        return json.loads((self.sweep / "comparison.json").read_text())
+
+    @property
+    def statuses(self):
+        return statuses(self.store)
+
+    def here(self, *arguments, defaults=True):
+        """The parent's part in this process, which saves importing MLflow and matplotlib. The children are real."""
+        overrides = [*(self.defaults if defaults else []), *(each for each in arguments if each != "-m")]
+        with contextlib.chdir(self.folder), env_override({"PYTHONPATH": _PYTHONPATH}):
+            self.is_complete = run_sweep(compose_request(overrides, "-m" in arguments)).is_complete
+        return self
+
+
+def statuses(store):
+    """Of the runs of sweeps and of processes. Those of arms only must have ended."""
+    runs = store.search_runs([store.get_experiment_by_name("strata").experiment_id])
+    return sorted(run.info.status for run in runs if run.data.tags["kind"] != "arm" or run.info.status == "RUNNING")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def overlap(results):
+    """Whether any two of the processes ran at once."""
+    results = sorted(results, key=lambda result: result["started"])
+    return any(later["started"] < earlier["ended"] for earlier, later in itertools.pairwise(results))
