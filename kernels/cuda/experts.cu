@@ -1,25 +1,18 @@
 // The experts that the GPU computes, in the formats GATE_WEIGHTS, UP_WEIGHTS and DOWN_WEIGHTS.
-// Grid: (bands of rows, the most tasks that the worker can have).
+// Grid: (bands of rows, the most tasks that the list can have, any number to share a task's tiles).
 #include "multiply.cuh"
 #include "split.cuh"
 
 INLINE int first_row() { return (blockIdx.x * WARPS + warp_id()) * ROWS; }
-
-// Calls tile(task, entries, count) for each tile of the entries of this block's task, if it has one.
-template <class Tile>
-INLINE void for_each_tile(const Experts &s, const Split &split, int worker, int rows, Tile tile) {
-    if (blockIdx.y >= split.task_counts[worker] || first_row() >= rows) return;
-    Task task = split.tasks[worker * s.experts + blockIdx.y];
-    for (int first = 0; first < task.count; first += TILE) tile(task, split.entries + task.first + first, min(TILE, task.count - first));
-}
 
 INLINE void store(float *y, int rows, const int32_t *entries, int count, float value) {
     int row = first_row() + row_of_lane();
     if (token_of_lane() < count && row < rows) y[(int64_t)entries[token_of_lane()] * rows + row] = value;
 }
 
-KERNEL __launch_bounds__(WARPS * WARP, 4) gate_and_up(Experts s, Split split, int64_t worker) {
-    for_each_tile(s, split, worker, s.parts[GATE].rows, [&](const Task &task, const int32_t *entries, int count) {
+KERNEL __launch_bounds__(WARPS * WARP, 4) gate_and_up(Experts s, Split split, TaskList list) {
+    if (first_row() >= s.parts[GATE].rows) return;
+    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], first_row(), input, count);
         float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], first_row(), input, count);
@@ -27,8 +20,9 @@ KERNEL __launch_bounds__(WARPS * WARP, 4) gate_and_up(Experts s, Split split, in
     });
 }
 
-KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, int64_t worker) {
-    for_each_tile(s, split, worker, s.parts[DOWN].rows, [&](const Task &task, const int32_t *entries, int count) {
+KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
+    if (first_row() >= s.parts[DOWN].rows) return;
+    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
         store(s.y, s.parts[DOWN].rows, entries, count, multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count));
     });

@@ -23,7 +23,7 @@ INLINE void write_task(const Experts &s, const Split &split, int id, int worker,
     int64_t expert = s.layer * s.experts + id;
     const uint8_t *slot = worker == IN_VRAM ? split.vram[expert] : split.staging + index * split.slot_bytes;
     if (!slot) slot = find_guest(s.foresight, s.layer, id)->slot;
-    for (int part = 0; part < PARTS; part++) task->parts[part] = slot + split.extents[expert * PARTS + part].place;
+    find_parts(task, split, expert, slot);
     task->pinned = split.pinned[expert];
 }
 

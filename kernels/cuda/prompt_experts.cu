@@ -1,16 +1,6 @@
-// experts.cu for a prompt, on tensor cores.
-// Grid: (bands of rows, the most tasks that the worker can have, any number to share a task's tiles).
+// experts.cu for a prompt, on tensor cores, with the same grid.
 #include "gemm.cuh"
 #include "split.cuh"
-
-// Calls tile(task, entries, count) for this block's tiles of the entries of its task, if it has one.
-template <class Tile>
-INLINE void for_each_tile(const Experts &s, const Split &split, int worker, Tile tile) {
-    if (blockIdx.y >= split.task_counts[worker]) return;
-    Task task = split.tasks[worker * s.experts + blockIdx.y];
-    for (int first = blockIdx.z * GEMM_TOKENS; first < task.count; first += gridDim.z * GEMM_TOKENS)
-        tile(task, split.entries + task.first + first, min(GEMM_TOKENS, task.count - first));
-}
 
 INLINE int first_row() { return blockIdx.x * GEMM_ROWS; }
 
@@ -19,9 +9,9 @@ INLINE Products multiply_band(Staged &staged, const uint8_t *data, const Matrix 
     return gemm<Format>(staged, data + first_row() * m.row_bytes, m, m.rows - first_row(), input, count);
 }
 
-KERNEL __launch_bounds__(GEMM_WARPS * WARP) gate_and_up(Experts s, Split split, int64_t worker) {
+KERNEL __launch_bounds__(GEMM_WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
     __shared__ Staged staged;
-    for_each_tile(s, split, worker, [&](const Task &task, const int32_t *entries, int count) {
+    for_each_tile<GEMM_TOKENS>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         Products gate = multiply_band<GATE_WEIGHTS>(staged, task.parts[GATE], s.parts[GATE], input, count);
         Products up = multiply_band<UP_WEIGHTS>(staged, task.parts[UP], s.parts[UP], input, count);
@@ -31,9 +21,9 @@ KERNEL __launch_bounds__(GEMM_WARPS * WARP) gate_and_up(Experts s, Split split, 
     });
 }
 
-KERNEL __launch_bounds__(GEMM_WARPS * WARP) down(Experts s, Split split, int64_t worker) {
+KERNEL __launch_bounds__(GEMM_WARPS * WARP) down(Experts s, Split split, TaskList list) {
     __shared__ Staged staged;
-    for_each_tile(s, split, worker, [&](const Task &task, const int32_t *entries, int count) {
+    for_each_tile<GEMM_TOKENS>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
         Products y = multiply_band<DOWN_WEIGHTS>(staged, task.parts[DOWN], s.parts[DOWN], input, count);
         Products::each(s.parts[DOWN].rows - first_row(), count, [&](int row, int t, int octet, int i) {

@@ -34,3 +34,22 @@ struct Split {
     const float *host_y;
     int64_t ring, timeout_ns;
 };
+
+// The tasks of one launch, one for each y of its grid. Mirrored in strata/backends/cuda/experts.py.
+struct TaskList {
+    const Task *tasks;
+    const int32_t *count;  // null if the grid is no larger than the list
+};
+
+INLINE void find_parts(Task *task, const Split &split, int64_t expert, const uint8_t *slot) {
+    for (int part = 0; part < PARTS; part++) task->parts[part] = slot + split.extents[expert * PARTS + part].place;
+}
+
+// Calls tile(task, entries, count) for this block's tiles of its task's entries. The grid's z shares them out.
+template <int TOKENS, class Tile>
+INLINE void for_each_tile(const Split &split, const TaskList &list, Tile tile) {
+    if (list.count && blockIdx.y >= *list.count) return;
+    Task task = list.tasks[blockIdx.y];
+    for (int first = blockIdx.z * TOKENS; first < task.count; first += gridDim.z * TOKENS)
+        tile(task, split.entries + task.first + first, min(TOKENS, task.count - first));
+}

@@ -1,32 +1,30 @@
 """The `cuda` backend: one CUDA graph per window width, and the CPU pool behind a doorbell."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
 
 import numpy as np
 
 from strata.backends.cuda.compiler import prepare
-from strata.backends.cuda.experts import (
-    HANDOFF,
-    PAGEABLE,
-    STAGING_SLOTS,
-    TASK_BYTES,
-    TASK_COUNTS,
-    Split,
-    expert_launches,
-)
+from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS, Crossing, crossing, share_at
+from strata.backends.cuda.experts import HANDOFF, PAGEABLE, Split, expert_launches, host_buffers, vram_buffers
 from strata.backends.cuda.launches import Launch, launches_of
-from strata.backends.cuda.memory import CudaMemory
+from strata.backends.cuda.memory import CudaMemory, StreamQueue
+from strata.backends.cuda.ring import Ring
+from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.host import Calls, Host
 from strata.backends.memory import bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
-from strata.backends.recording import OpList, RecordingBackend
+from strata.backends.recording import RecordingBackend
 from strata.backends.shapes import MAX_WINDOW, KvOptions
-from strata.backends.steps import Combine, Experts
+from strata.backends.steps import Combine, Experts, Step
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
+
+Work = Callable[[], None]
+Copy = tuple[int, int, int]  # target, source, bytes
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
 _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
@@ -50,36 +48,29 @@ class CudaBackend(RecordingBackend):
         self._host = Host(threads, simd, store)
         # A thread of its own, because a launch may block until the GPU has had its answer.
         self._answerer = ThreadPoolExecutor(1, "doorbell")
+        self._ring: Ring | None = None  # a split pass gathers into its memory too
+        self._widest = 0
 
     @cached_property
-    def _has_misses(self) -> bool:
-        return not self._store.vram.all()
-
-    @cached_property
-    def _staging(self) -> tuple[int, int]:
-        """Its address and its slots."""
+    def _host_buffers(self) -> dict[str, int]:
         layout = self._store.layout
-        slots = min(STAGING_SLOTS, layout.experts) if self._pcie_share and self._store.ram.any() else 0
-        return self._cuda.allocate_vram(slots * int(layout.slot_bytes.max())), slots
+        shapes = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1])
+        return {name: self._cuda.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
 
     def record(self, forward: Forward, width: int, steered: bool = False) -> Program:
+        if not self._ring and not self._store.vram.all():
+            self._ring = Ring(self._store, self._cuda, StreamQueue(), self._cuda.kernels)
         ops = self.op_list(forward, width, steered)
         staged = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
         feeds = [(bytes_at(at.address, feed.nbytes), feed.content) for at, feed in zip(staged, ops.feeds, strict=True)]
         values, routed = self._mapped.take(*ops.output_shape), self._mapped.take(1, math.prod(ops.routed_shape))
         output = ops.view(values.address, routed.address)
 
-        launches, host_steps = self._launches(ops, width)
-        copy = self._cuda.copy_later
-        work: list[Callable[[], None]] = [
-            *(partial(copy, feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)),
-            *map(prepare, launches),
-            partial(copy, values.address, ops.output, values.nbytes),
-            partial(copy, routed.address, ops.routed, routed.nbytes),
-        ]
-        start = self._as_graph(work) if width <= MAX_WINDOW else partial(self._enqueue, work)
-        if host_steps:
-            start = partial(self._with_host, start, self._host.calls(host_steps))
+        uploads = [(feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)]
+        downloads = [(values.address, ops.output, values.nbytes)]
+        if any(isinstance(step, Experts) and step.layer >= 0 for step in ops.steps):
+            downloads.append((routed.address, ops.routed, routed.nbytes))
+        start = self._starter(ops.steps, width, uploads, downloads)
 
         def run(tokens: Sequence[int], position: int) -> Output:
             self._upload_tables()
@@ -94,66 +85,82 @@ class CudaBackend(RecordingBackend):
         return run
 
     def counters(self) -> dict[str, float]:
-        return super().counters() | self._host.timers()
+        return super().counters() | self._host.timers() | {"streamed_experts": self._ring.carried if self._ring else 0}
 
     def close(self) -> None:
+        if self._ring:
+            self._ring.close()
         self._answerer.shutdown()
         self._host.close()
 
-    def _launches(self, ops: OpList, width: int) -> tuple[list[Launch], list[Experts]]:
-        """The GPU's work, and the host's side of each hand-off in it. All layers share these buffers."""
-        layout = self._store.layout
-        entries = width * layout.used
-        moes = [step for step in ops.steps if isinstance(step, Experts)]
-        sizes = [(step.parts[0].rows, step.parts[0].cols, step.experts) for step in moes]
-        inner, outer, experts = np.max([(1, 1, 1), *sizes], axis=0).tolist()
-        needs_host = any(step.layer >= 0 and (self._has_misses or step.ahead.router.data) for step in moes)
-        buffers = {
-            "tasks": self._scratch.take(2 * experts, TASK_BYTES // 4),
-            "task_counts": self._scratch.take(1, TASK_COUNTS),
-            "entries": self._scratch.take(entries, 1),
-            "on_host": self._scratch.take(entries, 1),
-            "hidden": self._scratch.take(entries, inner),
-        }
-        if needs_host:
-            buffers["host_x"] = self._mapped.take(width, outer)
-            buffers["host_ids"] = self._mapped.take(entries, 1)
-            buffers["host_y"] = self._mapped.take(entries, outer)
-        split = Split(
-            vram=self._tables,
-            pinned=self._tables + self._store.vram.nbytes,
-            extents=self._extents,
-            staging=self._staging[0],
-            staging_slots=self._staging[1],
-            # With many tokens to an expert, the copy costs less than the CPU's arithmetic.
-            pcie_share=float(self._pcie_share if width <= MAX_WINDOW else 1),
-            bell=self._bell_address if needs_host else 0,
-            timeout_ns=int(TIMEOUT_S * 1e9),
-        )._replace(**{name: buffer.address for name, buffer in buffers.items()})
+    def _starter(self, steps: list[Step], width: int, uploads: list[Copy], downloads: list[Copy]) -> Work:
+        """What sets a pass going, and sees to the experts outside VRAM."""
+        moes = [step for step in steps if isinstance(step, Experts)]
+        tiered = [step for step in moes if step.layer >= 0]
+        buffers = {name: self._scratch.take(*shape) for name, shape in vram_buffers(moes).items()}
+        split = Split(self._tables, self._tables + self._store.vram.nbytes, self._extents)
+        split = split._replace(**{name: buffer.address for name, buffer in buffers.items()})
 
-        launches: list[Launch] = []
-        host_steps: list[Experts] = []
-        for step in ops.steps:
-            if isinstance(step, Experts):
-                if needs_host and step.layer >= 0:
-                    host_steps.append(step._replace(x=split.host_x, ids=split.host_ids, y=split.host_y, foresight=0))
-                    own = split._replace(slot_bytes=int(layout.slot_bytes[step.layer]), ring=len(host_steps))
-                else:
-                    own = split._replace(staging_slots=0, bell=0)
-                start, awaiting = expert_launches(step, own)
-                launches += start
+        way, streamed = crossing(self._store.layout, width, self._pcie_share), None
+        if tiered and self._ring and way is not Crossing.SPLIT:
+            streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, way is Crossing.ALL)
+        elif any(self._ring or step.ahead.router.data for step in tiered):
+            split = split._replace(
+                staging=self._ring.address if self._ring else 0,
+                pcie_share=float(share_at(self._store.layout, width, self._pcie_share)),
+                bell=self._bell_address,
+                timeout_ns=int(TIMEOUT_S * 1e9),
+                **self._host_buffers,
+            )
+
+        def work() -> Iterator[Work]:
+            yield from (partial(self._cuda.kernels.copy, *copy) for copy in uploads)
+            yield from self._kernels(steps, split, streamed)
+            yield from (partial(self._cuda.kernels.copy, *copy) for copy in downloads)
+
+        start = self._as_graph(list(work())) if width <= MAX_WINDOW else self._as_launches(work, width)
+        if streamed:
+            return partial(streamed.run, start)
+        if not split.bell:
+            return start
+        host_steps = [step._replace(x=split.host_x, ids=split.host_ids, y=split.host_y, foresight=0) for step in tiered]
+        return partial(self._with_host, start, self._host.calls(host_steps))
+
+    def _kernels(self, steps: list[Step], split: Split, streamed: StreamedPass | None) -> Iterator[Work]:
+        staging_bytes = self._ring.shape.vram_bytes if self._ring and split.pcie_share else 0
+        awaiting: list[Launch] = []
+        rings = 0
+        for step in steps:
+            if not isinstance(step, Experts):
+                if isinstance(step, Combine):
+                    yield from map(prepare, awaiting)
+                    awaiting = []
+                yield from map(prepare, launches_of(step))
+            elif streamed and step.layer >= 0:
+                yield streamed.layer(step, split)
             else:
-                launches += (awaiting if isinstance(step, Combine) else []) + launches_of(step)
-        if needs_host:
-            launches.append(Launch(HANDOFF, "finish", (1,), 1, (split.bell,)))
-        return launches, host_steps
+                own = split._replace(bell=0)
+                if split.bell and step.layer >= 0:
+                    slot_bytes, rings = int(self._store.layout.slot_bytes[step.layer]), rings + 1
+                    own = split._replace(staging_slots=staging_bytes // slot_bytes, slot_bytes=slot_bytes, ring=rings)
+                chain, awaiting = expert_launches(step, own)
+                yield from map(prepare, chain)
+        if split.bell:
+            yield prepare(Launch(HANDOFF, "finish", (1,), 1, (split.bell,)))
 
-    def _enqueue(self, work: list[Callable[[], None]]) -> None:
+    def _enqueue(self, work: Iterable[Work]) -> None:
         with self._cuda.stream:
             for item in work:
                 item()
 
-    def _as_graph(self, work: list[Callable[[], None]]) -> Callable[[], None]:
+    def _as_launches(self, work: Callable[[], Iterator[Work]], width: int) -> Work:
+        """The widest chunk is prepared now, which compiles. A narrower one is prepared while the GPU runs it."""
+        if width < self._widest:
+            return lambda: self._enqueue(work())
+        self._widest = width
+        return partial(self._enqueue, list(work()))
+
+    def _as_graph(self, work: list[Work]) -> Work:
         stream = self._cuda.stream
         stream.begin_capture()
         self._enqueue(work)
@@ -161,7 +168,7 @@ class CudaBackend(RecordingBackend):
         graph.upload(stream)
         return partial(graph.launch, stream)
 
-    def _with_host(self, start: Callable[[], None], calls: Calls) -> None:
+    def _with_host(self, start: Work, calls: Calls) -> None:
         self._bell.fill(0)
         answering = self._answerer.submit(self._host.answer, calls, self._bell_address, TIMEOUT_S)
         try:

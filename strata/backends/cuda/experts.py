@@ -3,17 +3,27 @@
 It is one chain, because graph branches need not overlap and no kernel may wait on another stream.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from strata.backends.cuda.launches import THREADS, Launch, Tiling
 from strata.backends.cuda.modules import Module
+from strata.backends.shapes import MAX_EXPERTS, MAX_WINDOW
 from strata.backends.steps import Experts
 
-HANDOFF = Module("handoff.cu")
-STAGING_SLOTS = 32  # the most experts of one layer that cross PCIe in one pass
+HANDOFF, LINE_UP = Module("handoff.cu"), Module("line_up.cu")
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 40, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE = 0, 1
 _GATHER_BLOCKS, _COLLECT_BLOCKS = 128, 16
+
+
+class TaskList(NamedTuple):
+    """As TaskList in kernels/cuda/split.cuh."""
+
+    tasks: int
+    counted: int = 0
 
 
 class Split(NamedTuple):
@@ -39,26 +49,35 @@ class Split(NamedTuple):
     timeout_ns: int = 0
 
 
+def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
+    """The shape of each of a Split's work buffers, which all of a pass's layers share."""
+    sizes = [(step.tokens * step.used, step.parts[0].rows, step.experts) for step in moes]
+    entries, inner, experts = np.max([(1, 1, 1), *sizes], axis=0).tolist()
+    return {
+        "tasks": (2 * experts, TASK_BYTES // 4),
+        "task_counts": (1, TASK_COUNTS),
+        "entries": (entries, 1),
+        "on_host": (entries, 1),
+        "hidden": (entries, inner),
+    }
+
+
+def host_buffers(tokens: int, used: int, width: int) -> dict[str, tuple[int, int]]:
+    """The same in mapped memory, behind the doorbell."""
+    return {"host_x": (tokens, width), "host_ids": (tokens * used, 1), "host_y": (tokens * used, width)}
+
+
 def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Launch]]:
     """The GPU's own work; and what follows the shared expert: copies ahead, and the wait for the host.
 
     Without a doorbell, every expert must be in VRAM.
     """
-    gate, up, down = step.parts
-    tiling = Tiling.of(step.tokens, *step.parts)
-    module = tiling.module(
-        "experts.cu", GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name, DOWN_WEIGHTS=down.format_name
-    )
     entries = step.tokens * step.used
     most = min(step.experts, entries)
-    # Enough blocks for an expert with twice the mean number of tokens to take one tile each.
-    sharers = tiling.tiles(2 * entries // step.experts + 1) if tiling.tensor_cores else 1
 
     def compute(worker: int, tasks: int) -> list[Launch]:
-        return [
-            Launch(module, kernel, (tiling.bands(rows), tasks, sharers), tiling.threads, (step, split, worker))
-            for kernel, rows in [("gate_and_up", gate.rows), ("down", down.rows)]
-        ]
+        listed = TaskList(split.tasks + worker * step.experts * TASK_BYTES, split.task_counts + 4 * worker)
+        return _compute(step, split, listed, tasks, 2)
 
     chain = [Launch(HANDOFF, "dispatch", (1,), THREADS, (step, split)), *compute(_IN_VRAM, most)]
     if split.staging_slots:
@@ -67,3 +86,27 @@ def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Lau
     later = [("invite", 1), ("copy_guests", _GATHER_BLOCKS)] if step.foresight and step.ahead.ids else []
     later += [("collect", min(entries, _COLLECT_BLOCKS))] if split.bell else []
     return chain, [Launch(HANDOFF, kernel, (blocks,), THREADS, (step, split)) for kernel, blocks in later]
+
+
+def line_up_launch(step: Experts, split: Split, places: int) -> Launch:
+    return Launch(LINE_UP, "line_up", (1,), MAX_EXPERTS, (step, split, places))
+
+
+def listed_launches(step: Experts, split: Split, first: int, count: int) -> list[Launch]:
+    """Computes some of the tasks that `line_up` made. They are few, so one busy expert could keep the GPU waiting."""
+    return _compute(step, split, TaskList(split.tasks + first * TASK_BYTES), count, 8)
+
+
+def _compute(step: Experts, split: Split, listed: TaskList, tasks: int, busiest: int) -> list[Launch]:
+    """In a prompt, an expert with `busiest` times the mean number of tokens still has a block for each tile."""
+    gate, up, down = step.parts
+    tiling = Tiling.of(step.tokens, *step.parts)
+    module = tiling.module(
+        "experts.cu", GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name, DOWN_WEIGHTS=down.format_name
+    )
+    tokens = min(busiest * step.tokens * step.used // step.experts + 1, step.tokens)
+    sharers = tiling.tiles(tokens) if step.tokens > MAX_WINDOW else 1
+    return [
+        Launch(module, kernel, (tiling.bands(rows), tasks, sharers), tiling.threads, (step, split, listed))
+        for kernel, rows in [("gate_and_up", gate.rows), ("down", down.rows)]
+    ]

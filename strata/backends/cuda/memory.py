@@ -5,6 +5,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from strata.backends.cuda.ring import Mark
 from strata.backends.memory import Memory
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
@@ -12,10 +13,28 @@ from strata.pack.tensor import Tensor
 _REGISTER_MAPPED = 2
 
 
+class StreamQueue:
+    """A stream, as the Queue of ring.py."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        runtime.memcpyAsync(target, source, count, runtime.memcpyDefault, self.stream.ptr)
+
+    def mark(self) -> Mark:
+        mark: Mark = self.stream.record(cupy.cuda.Event(block=True, disable_timing=True))
+        return mark
+
+    def wait(self, mark: Mark) -> None:
+        self.stream.wait_event(mark)
+
+
 class CudaMemory(Memory):
     def __init__(self) -> None:
         super().__init__()
-        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.kernels = StreamQueue()  # of every pass
+        self.stream = self.kernels.stream
         self._pins: list[tuple[int, int, int]] = []  # (host address, bytes, the GPU's address)
         self._vram: list[int] = []
         self._mapped: list[int] = []
@@ -58,9 +77,6 @@ class CudaMemory(Memory):
             ) from error
         self.pinned_bytes += count
         return self._mapped[-1]
-
-    def copy_later(self, target: int, source: int, count: int) -> None:
-        runtime.memcpyAsync(target, source, count, runtime.memcpyDefault, self.stream.ptr)
 
     def copy(self, target: int, source: int, count: int) -> None:
         own = cupy.cuda.Stream.ptds  # each thread's own, so that a move overlaps a pass

@@ -1,0 +1,163 @@
+"""A ring of VRAM through which a prompt's experts pass, in batches, with copies running ahead of the kernels.
+
+Each batch fills one segment. Its copies wait for the kernels that last used the segment, and its kernels wait
+for its copies. An expert that is not pinned is first read into a pinned buffer, by a background thread.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from ctypes import memmove
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.memory import Memory
+from strata.backends.ops import ExpertStore
+from strata.pack.experts import ExpertLayout
+
+SEGMENT_BYTES, MOST_SEGMENTS = 48 << 20, 8
+_READ_BUFFERS, _READERS = 3, 8
+
+
+class Mark(Protocol):
+    def synchronize(self) -> None:
+        """Sleeps until its queue has come this far. Safe on any thread."""
+
+
+class Queue(Protocol):
+    """Work that the GPU does in order, some time after it is asked."""
+
+    def copy(self, target: int, source: int, count: int) -> None: ...
+
+    def mark(self) -> Mark: ...
+
+    def wait(self, mark: Mark) -> None:
+        """Holds back later work until another queue has come that far."""
+
+
+class RingShape(NamedTuple):
+    segments: int
+    segment_bytes: int
+
+    @staticmethod
+    def of(layout: ExpertLayout) -> "RingShape":
+        """There is no use in running more than a layer ahead."""
+        slot = int(layout.slot_bytes.max())
+        batch = min(max(SEGMENT_BYTES // slot, 1), layout.experts)
+        return RingShape(min(max(-(-layout.experts // batch), 2), MOST_SEGMENTS), batch * slot)
+
+    @property
+    def vram_bytes(self) -> int:
+        return self.segments * self.segment_bytes
+
+    @property
+    def ram_bytes(self) -> int:
+        return _READ_BUFFERS * self.segment_bytes
+
+
+@dataclass
+class _Batch:
+    experts: list[int]
+    sources: list[int]  # pinned addresses; 0 for an expert that has yet to be given a place in `buffer`
+    slots: range
+    buffer: int = 0
+    reads: list[Future[None]] = field(default_factory=list)
+
+
+class Ring:
+    def __init__(self, store: ExpertStore, memory: Memory, copies: Queue, kernels: Queue) -> None:
+        self._store, self._memory, self._copies, self._kernels = store, memory, copies, kernels
+        self.shape = RingShape.of(store.layout)
+        self.address = memory.allocate_vram(self.shape.vram_bytes)
+        self.carried = 0  # experts, so far
+        self._readers = ThreadPoolExecutor(_READERS, "prompt-reader")
+        self._buffers: list[int] = []
+        self._start_over()
+
+    def load(self, experts: NDArray[np.intp], pinned: NDArray[np.bool_]) -> list[int]:
+        """Queues some experts of one layer, in that order. Returns the slot that each will have in its turn."""
+        if not experts.size:
+            return []
+        size, slots = self._store.layout.slot_size(int(experts[0])), list[int]()
+        sources, most = self._store.ram.take(experts) * pinned, self.shape.segment_bytes // size
+        for first in range(0, experts.size, most):
+            start = self.address + self._turn % self.shape.segments * self.shape.segment_bytes
+            own = experts[first : first + most].tolist()
+            batch = _Batch(own, sources[first : first + most].tolist(), range(start, start + len(own) * size, size))
+            self._unsent.append(batch)
+            if not all(batch.sources):
+                self._unread.append(batch)
+            slots += batch.slots
+            self._turn += 1
+        self._advance()
+        return slots
+
+    def arrivals(self, experts: int) -> Iterator[int]:
+        """The size of each batch that the next `experts` make up. Queue its kernels before asking for another."""
+        while experts:
+            count, landed = self._sent.popleft()
+            self._kernels.wait(landed)
+            yield count
+            self._free_segments.append(self._kernels.mark())
+            self._advance()
+            experts -= count
+
+    def settle(self) -> None:
+        """Ends a pass, finished or not. Afterwards nothing is in flight."""
+        wait([read for batch in self._unsent for read in batch.reads if not read.cancel()])
+        self._copies.mark().synchronize()
+        self._kernels.mark().synchronize()
+        self._start_over()
+
+    def close(self) -> None:
+        self._readers.shutdown()
+
+    def _start_over(self) -> None:
+        self._turn = 0
+        self._unread, self._unsent, self._sent = deque[_Batch](), deque[_Batch](), deque[tuple[int, Mark]]()
+        # Each is free from its mark on.
+        self._free_segments = deque[Mark | None]([None] * self.shape.segments)
+        self._free_buffers = deque[tuple[int, Mark | None]]((buffer, None) for buffer in self._buffers)
+
+    def _advance(self) -> None:
+        self._start_reads()
+        while self._unsent and self._free_segments:
+            self._send(self._unsent[0], self._free_segments.popleft())
+            self._unsent.popleft()
+            self._start_reads()
+
+    def _start_reads(self) -> None:
+        while self._unread and len(self._buffers) < _READ_BUFFERS:  # a model that is all pinned never needs them
+            self._buffers.append(self._memory.allocate_mapped(self.shape.segment_bytes))
+            self._free_buffers.append((self._buffers[-1], None))
+        while self._unread and self._free_buffers:
+            batch = self._unread.popleft()
+            batch.buffer, free = self._free_buffers.popleft()
+            for index, (expert, source) in enumerate(zip(batch.experts, batch.sources, strict=True)):
+                if not source:
+                    batch.sources[index] = place = batch.buffer + index * batch.slots.step
+                    batch.reads.append(self._readers.submit(self._read, expert, place, free))
+
+    def _read(self, expert: int, place: int, free: Mark | None) -> None:
+        if free:
+            free.synchronize()
+        if pageable := int(self._store.ram.flat[expert]):
+            memmove(place, pageable, self._store.layout.slot_size(expert))
+        else:
+            self._store.file.read(expert, place)
+
+    def _send(self, batch: _Batch, free: Mark | None) -> None:
+        for read in batch.reads:
+            read.result()
+        if free:
+            self._copies.wait(free)
+        for slot, source in zip(batch.slots, batch.sources, strict=True):
+            self._copies.copy(slot, source, batch.slots.step)
+        landed = self._copies.mark()
+        self._sent.append((len(batch.experts), landed))
+        if batch.buffer:
+            self._free_buffers.append((batch.buffer, landed))
+        self.carried += len(batch.experts)
