@@ -4,7 +4,3 @@
 # It thinks before it answers, and only a quarter of its layers have a KV cache.
 kv:
   max_context: 16384
-
-# A chunk of any size reads nearly every expert, so fewer chunks are quicker.
-prefill:
-  chunk: 2048

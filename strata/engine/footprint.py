@@ -1,26 +1,52 @@
 """What a model needs beside its experts, from a dry run of loading and recording that takes no memory."""
 
+import math
+from collections import Counter
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS
+from strata.backends.cuda.experts import host_buffers, vram_buffers
+from strata.backends.cuda.slabs import Slabs, driver_bytes
 from strata.backends.memory import Memory
-from strata.backends.recording import RecordingBackend
+from strata.backends.ops import Activation, Ops
+from strata.backends.recording import OpList, RecordingBackend
 from strata.backends.shapes import MAX_WINDOW, KvOptions
+from strata.backends.steps import Experts
+from strata.engine.mtp_drafter import HeadPasses
 from strata.models.model import Model
+from strata.models.mtp import MtpHead
+from strata.pack.experts import ExpertLayout
 from strata.pack.tensor import Tensor
+
+_DRIVER_BYTES = 128 << 20  # for compiled kernels and graphs
+_WORK = "work buffers"
+
+
+class Footprint(NamedTuple):
+    """Bytes, by part."""
+
+    device: Counter[str]  # where the backend computes
+    mapped: Counter[str]  # in RAM, whatever the device
 
 
 class _Tally(Memory):
-    def __init__(self) -> None:
+    """Counts each allocation towards the current `part`."""
+
+    def __init__(self, cuda: bool) -> None:
         super().__init__()
-        self.state = self.total = 0
+        self.part, self.counted = "dense weights", Footprint(Counter(), Counter())
+        self._owner = self.part
+        self._take = Slabs(lambda count: self._count(driver_bytes(count))).take if cuda else self._count
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
-        self.state += count * sparse
-        self.total += count
-        return self.total
+        self._owner = "KV cache" if sparse else self.part
+        return self._take(count)
 
     def allocate_mapped(self, count: int) -> int:
+        self.counted.mapped["KV cache"] += count
         return 1
 
     def upload(self, target: int, array: NDArray[np.generic]) -> None:
@@ -29,19 +55,51 @@ class _Tally(Memory):
     def place(self, tensor: Tensor) -> int:
         return self.allocate_vram(tensor.nbytes)
 
+    def _count(self, count: int) -> int:
+        self.counted.device[self._owner] += count
+        return 1
 
-def footprint(model: Model, positions: int, chunk: int, kv: KvOptions) -> dict[str, int]:
-    """Bytes, by part."""
-    tally = _Tally()
-    backend = RecordingBackend(tally, model.experts, kv)
+
+def footprint(
+    model: Model, positions: int, chunk: int, kv: KvOptions, head: MtpHead | None = None, cuda: bool = False
+) -> Footprint:
+    tally = _Tally(cuda)
+    backend, tokens = RecordingBackend(tally, model.experts, kv), min(chunk, positions)
     network = model.load(backend, positions)
-    loaded, tokens = tally.total, min(chunk, positions)
-    backend.op_list(lambda ops: network.head(ops, network.trunk(ops)), MAX_WINDOW)
-    backend.op_list(network.trunk, tokens)
-    # The experts' hidden values, as floats and quantised, are the backend's own. Blocks are powers of two.
-    hidden = 2 * 4 * tokens * model.experts.used * model.experts.matrices[0][0].shape[0]
-    return {
-        "dense weights": loaded - tally.state,
-        "KV cache": tally.state,
-        "work buffers": tally.total - loaded + hidden,
-    }
+    tally.part = "MTP head"
+    passes = HeadPasses(head, backend, positions, chunk) if head else None
+
+    def trunk(ops: Ops) -> Activation:
+        hidden = network.trunk(ops)
+        if passes:
+            passes.keep(ops, hidden)
+        return hidden
+
+    tally.part = _WORK
+    if passes:
+        backend.op_list(passes.fill, tokens)
+        backend.op_list(passes.first_draft, 1)
+    window = backend.op_list(lambda ops: network.head(ops, trunk(ops)), MAX_WINDOW)
+    prompt = backend.op_list(lambda ops: network.head(ops, ops.last(trunk(ops))), tokens)
+    if cuda:
+        _count_cuda_backend(tally, model.experts, window, prompt)
+    else:
+        tally.allocate_vram(_pool_bytes(model.experts, tokens))
+    return tally.counted
+
+
+def _count_cuda_backend(tally: _Tally, layout: ExpertLayout, window: OpList, prompt: OpList) -> None:
+    scratch = vram_buffers([step for step in prompt.steps if isinstance(step, Experts)]).values()
+    for size in [layout.extents.nbytes, 16 * math.prod(layout.shape), *(4 * math.prod(shape) for shape in scratch)]:
+        tally.allocate_vram(size)
+    tally.counted.device["kernels"] = _DRIVER_BYTES
+
+    doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1]).values()
+    results = 4 * sum(map(math.prod, [window.output_shape, prompt.routed_shape, *doorbell]))
+    feeds = sum(feed.nbytes for feed in prompt.feeds)
+    tally.counted.mapped[_WORK] += results + feeds + _pool_bytes(layout, MOST_SPLIT_TOKENS)
+
+
+def _pool_bytes(layout: ExpertLayout, tokens: int) -> int:
+    """The CPU pool keeps the experts' hidden values, as floats and quantised."""
+    return 2 * 4 * tokens * layout.used * layout.matrices[0][0].shape[0]

@@ -1,19 +1,23 @@
 """Settles what is automatic, and adds up what each kind of memory has to hold before anything loads."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, fields
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.cuda.experts import STAGING_SLOTS
 from strata.backends.foresight import guest_bytes
 from strata.backends.native import supported_simd
-from strata.engine.footprint import footprint
+from strata.engine.chunk_size import plan_cpu_prefill, plan_gpu_prefill
+from strata.engine.footprint import Footprint, footprint
+from strata.engine.ledger import Ledger, mib
 from strata.engine.machine import Gpu, Machine
 from strata.engine.settings import Given, Settings, Wishes
 from strata.errors import StrataError
 from strata.models.model import Model
+from strata.models.mtp import MtpHead
 from strata.pack.experts import ExpertLayout
 from strata.policies.pinning import automatic_pin_mode
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
@@ -39,8 +43,8 @@ class Plan:
     def __str__(self) -> str:
         lines, tiers = [f"Plan for {self.settings.device}:"], self.tiers
         for tier, name in zip(Tier, ("VRAM", "RAM", "file"), strict=True):
-            experts = f"{(tiers == tier).sum():>7,} experts {_mib(tier_bytes(self.layout, tiers, tier)):>11}"
-            beside = ", ".join(f"{part} {_mib(size)}" for part, size in self.beside.get(tier, {}).items() if size)
+            experts = f"{(tiers == tier).sum():>7,} experts {mib(tier_bytes(self.layout, tiers, tier)):>11}"
+            beside = ", ".join(f"{part} {mib(size)}" for part, size in self.beside.get(tier, {}).items() if size)
             lines.append(f"  {name:<4}{experts}" + f"  + {beside}" * bool(beside))
         return "\n".join(lines)
 
@@ -53,35 +57,54 @@ def refuse_impossible(wishes: Wishes, machine: Machine) -> None:
         name, total = ("VRAM", card.total_bytes) if card else ("RAM", machine.total_ram)
         if wish and wish.unit == "bytes" and wish.amount > total:
             raise StrataError(
-                f"{key} is an impossible budget: it asks for {_mib(wish.amount)}, "
-                f"and this machine has {_mib(total)} of {name}."
+                f"{key} is an impossible budget: it asks for {mib(wish.amount)}, "
+                f"and this machine has {mib(total)} of {name}."
             )
 
 
-def resolve(wishes: Wishes, model: Model, ranking: NDArray[np.intp], machine: Machine) -> Plan:
-    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks."""
+def resolve(
+    wishes: Wishes,
+    model: Model,
+    ranking: NDArray[np.intp],
+    machine: Machine,
+    head: MtpHead | None = None,
+    host_routers: bool = False,
+) -> Plan:
+    """Decides whatever is automatic, and refuses what does not fit. Only an automatic budget shrinks.
+
+    `head` is the MTP head, if one drafts. `host_routers` says that lookahead may run on a host thread.
+    """
     refuse_impossible(wishes, machine)
     gpu = _choose_gpu(wishes.device, machine)
     if not gpu and wishes.device is None:
         _log.info(f"device=auto chose the CPU: {machine.gpu}.")
-    threads, simd, chunk = wishes.threads or machine.cores, _choose_simd(wishes.simd), wishes.chunk or Settings.chunk
-    layout = model.experts
-    ram = _Ledger("RAM", machine.available_ram)
+    threads, simd, layout = wishes.threads or machine.cores, _choose_simd(wishes.simd), model.experts
+    ram = Ledger("RAM", machine.available_ram, min(_RAM_HEADROOM, machine.available_ram // 4))
     ram.parts["spare slots"] = spare_bytes(layout, wishes.lodgings)
-    vram = _Ledger("VRAM", gpu.free_bytes) if gpu else ram
-    vram.parts |= footprint(model, wishes.max_context, chunk, wishes.kv)
+    ram.parts["routers"] = host_routers * sum(router.nbytes for router in model.routers)
+    vram = Ledger("VRAM", gpu.free_bytes) if gpu else ram
     vram.parts["Foresight"] = guest_bytes(layout, wishes.guest_slots)
     if gpu:
-        vram.parts["PCIe staging"] = min(STAGING_SLOTS, layout.experts) * int(layout.slot_bytes.max())
         vram.parts["memory.vram_reserve"] = wishes.vram_reserve
     elif wishes.vram_reserve != Wishes.vram_reserve:
         _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
+
+    @cache
+    def needs(chunk: int) -> Footprint:
+        return footprint(model, wishes.max_context, chunk, wishes.kv, head, cuda=bool(gpu))
+
+    if gpu:
+        chunk = plan_gpu_prefill(wishes, layout, ranking, vram, ram, lambda chunk: needs(chunk).device.total())
+    else:
+        chunk = plan_cpu_prefill(wishes, layout, ranking, ram, lambda chunk: sum(map(Counter.total, needs(chunk))))
+    vram.parts.update(needs(chunk).device)
+    ram.parts.update(needs(chunk).mapped)
     beside = {Tier.RAM: dict(ram.parts)} | ({Tier.VRAM: dict(vram.parts)} if gpu else {})
 
     vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")
     in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
     vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
-    ram_budget = wishes.ram or Budget(ram.room(min(_RAM_HEADROOM, machine.available_ram // 4)), "bytes")
+    ram_budget = wishes.ram or Budget(ram.room(), "bytes")
     tiers = start_tiers(layout, ranking, vram_budget, ram_budget)
     ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
 
@@ -146,27 +169,3 @@ def _choose_simd(simd: str | None) -> str:
     if simd not in (None, *supported_simd()):
         raise StrataError(f"simd={simd} does not run on this processor. It runs: {', '.join(supported_simd())}.")
     return simd or supported_simd()[0]
-
-
-class _Ledger:
-    """What one kind of memory has to hold."""
-
-    def __init__(self, name: str, free: int) -> None:
-        self._name, self._free = name, free
-        self.parts: dict[str, int] = {}
-
-    def room(self, headroom: int = 0) -> int:
-        return max(0, self._free - headroom - sum(self.parts.values()))
-
-    def charge(self, key: str, expert_bytes: int) -> None:
-        self.parts[f"experts in {key}"] = expert_bytes
-        if (needed := sum(self.parts.values())) > self._free:
-            parts = ", ".join(f"{name} {_mib(size)}" for name, size in self.parts.items() if size)
-            raise StrataError(
-                f"Not enough {self._name}: {_mib(needed)} are needed ({parts}) and {_mib(self._free)} are free. "
-                f"Lower {key}, kv.max_context or prefill.chunk."
-            )
-
-
-def _mib(size: float) -> str:
-    return f"{size / 2**20:,.0f} MiB"

@@ -6,6 +6,7 @@ from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from strata.backends.cuda.ring import Mark
+from strata.backends.cuda.slabs import Slabs
 from strata.backends.memory import Memory
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
@@ -37,6 +38,7 @@ class CudaMemory(Memory):
         self.stream = self.kernels.stream
         self._pins: list[tuple[int, int, int]] = []  # (host address, bytes, the GPU's address)
         self._vram: list[int] = []
+        self._slabs = Slabs(self._malloc)
         self._mapped: list[int] = []
         self._registered: list[int] = []
 
@@ -58,14 +60,7 @@ class CudaMemory(Memory):
         return np.where(offsets < counts[pin], mapped[pin] + offsets, 0)
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
-        try:
-            self._vram.append(runtime.malloc(max(count, 1)))
-        except runtime.CUDARuntimeError as error:
-            raise StrataError(
-                f"Cannot allocate {count >> 20:,} MiB of VRAM with {runtime.memGetInfo()[0] >> 20:,} MiB free "
-                f"({error}). Lower memory.vram, kv.max_context or prefill.chunk."
-            ) from error
-        return self._vram[-1]
+        return self._slabs.take(count)
 
     def allocate_mapped(self, count: int) -> int:
         try:
@@ -97,3 +92,13 @@ class CudaMemory(Memory):
             while addresses:
                 release(addresses.pop())
         super().close()
+
+    def _malloc(self, count: int) -> int:
+        try:
+            self._vram.append(runtime.malloc(max(count, 1)))
+        except runtime.CUDARuntimeError as error:
+            raise StrataError(
+                f"Cannot allocate {count >> 20:,} MiB of VRAM with {runtime.memGetInfo()[0] >> 20:,} MiB free "
+                f"({error}). Lower memory.vram, kv.max_context or prefill.chunk."
+            ) from error
+        return self._vram[-1]
