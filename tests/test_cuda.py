@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
+from strata.backends.cuda.crossing import Crossing, crossing
 from strata.errors import StrataError
 from strata.policies.placement import Adaptive
 from tests.models import (
@@ -90,16 +91,76 @@ def test_a_read_error_reaches_python_and_frees_the_gpu(mixed_file, tmp_path):
             engine.window([1])
 
 
-def test_refused_pinning_leaves_a_working_engine(mixed_file, monkeypatch, caplog):
+def refuse_pinning(monkeypatch):
     from cupy.cuda import runtime
 
     def refuse(*_):
         raise runtime.CUDARuntimeError(2)
 
-    with open_engine(mixed_file, replace(CUDA, pcie_share=0.0), "20%") as pinned:
-        expected = forced_logits(pinned, IDS, PROMPT)
     monkeypatch.setattr(runtime, "hostRegister", refuse)
+
+
+def test_refused_pinning_leaves_a_working_engine(mixed_file, monkeypatch, caplog):
+    with open_engine(mixed_file, replace(CUDA, pcie_share=0.0), "20%") as pinned:
+        expected = forced_logits(pinned, IDS, 8)
+    refuse_pinning(monkeypatch)
     with open_engine(mixed_file, CUDA, "20%") as engine:
-        np.testing.assert_array_equal(forced_logits(engine, IDS, PROMPT), expected)
+        np.testing.assert_array_equal(forced_logits(engine, IDS, 8), expected)
         assert engine.store.memory.pinned_bytes < pinned.store.memory.pinned_bytes
     assert "Pinning" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def wide_file(tmp_path_factory):
+    """Slots of two sizes, and so many experts that a short prompt leaves some out."""
+    types = {"blk.1.ffn_up": "F16", "": "Q8_0"}
+    return tiny_model(tmp_path_factory.mktemp("wide") / "model.gguf", types, replace(TINY, experts=96))
+
+
+@pytest.fixture
+def small_ring(monkeypatch):
+    monkeypatch.setattr("strata.backends.cuda.ring.SEGMENT_BYTES", 100 << 10)
+    monkeypatch.setattr("strata.backends.cuda.ring.MOST_SEGMENTS", 3)
+
+
+@pytest.mark.parametrize(
+    ("vram", "ram", "variant"),
+    [("20%", "100%", ""), ("20%", "40%", ""), ("0", "0", ""), ("20%", "40%", "pageable"), ("20%", "40%", "mmap")],
+)
+def test_streaming_changes_no_bit(wide_file, small_ring, monkeypatch, vram, ram, variant):
+    settings = replace(CUDA, pcie_share=1.0, chunk=640, file_io="mmap" if variant == "mmap" else "direct")
+    lengths, ids = (640, 12, 100, 639, 700), random_ids(700)
+    with open_engine(wide_file, settings) as engine:
+        expected = [forced_logits(engine, ids[:length], length) for length in lengths]
+    if variant == "pageable":
+        refuse_pinning(monkeypatch)
+    with open_engine(wide_file, settings, vram, ram) as engine:
+        for length, logits in zip(lengths, expected, strict=True):
+            np.testing.assert_array_equal(forced_logits(engine, ids[:length], length), logits)
+        assert engine.counters()["cpu_expert_ms"] == 0
+
+
+@pytest.mark.parametrize(("length", "way"), [(20, Crossing.SPLIT), (256, Crossing.ROUTED), (640, Crossing.ALL)])
+def test_what_crosses_follows_the_prompts_length(wide_file, length, way):
+    with open_engine(wide_file, replace(CUDA, chunk=640), "20%", "40%") as engine:
+        assert crossing(engine.store.layout, length, CUDA.pcie_share) is way
+        [output] = engine.prefill_chunks([7] * length)  # which few experts serve
+        outside, routed = engine.store.vram == 0, np.zeros(engine.store.vram.shape, bool)
+        np.put_along_axis(routed, output.routed.reshape(len(routed), -1), True, axis=1)
+        counters = engine.counters()
+    assert (outside & routed).sum() < outside.sum()
+    crossed = {Crossing.SPLIT: 0, Crossing.ROUTED: (outside & routed).sum(), Crossing.ALL: outside.sum()}
+    assert counters["streamed_experts"] == crossed[way]
+    assert (counters["pcie_entries"] > 0) == (counters["cpu_expert_ms"] > 0) == (way is Crossing.SPLIT)
+
+
+@pytest.mark.parametrize("length", [300, 640])
+def test_a_read_error_ends_a_streamed_chunk_and_the_next_one_works(wide_file, small_ring, tmp_path, length):
+    path, ids = shutil.copy(wide_file, tmp_path / "model.gguf"), random_ids(length)
+    with open_engine(path, replace(CUDA, chunk=640), "20%", "20%") as engine:
+        expected = forced_logits(engine, ids, length)
+        os.truncate(path, int(engine.store.layout.extents["offset"][-1].min()))
+        with pytest.raises(StrataError, match="become shorter"):
+            forced_logits(engine, ids, length)
+        shutil.copy(wide_file, path)
+        np.testing.assert_array_equal(forced_logits(engine, ids, length), expected)

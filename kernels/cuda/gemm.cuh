@@ -6,6 +6,7 @@
 // blocks to the operands without passing through shared memory.
 #pragma once
 #include "../steps.h"
+#include "halves.cuh"
 #include "warp.cuh"
 #include "weights.cuh"
 
@@ -30,14 +31,6 @@ struct Products {
             }
     }
 };
-
-INLINE uint32_t pack_halves(float low, float high) { return float_to_half(low) | (uint32_t)float_to_half(high) << 16; }
-
-INLINE void mma(float (&sums)[4], uint32_t upper_rows, uint32_t lower_rows, uint32_t tokens) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(upper_rows), "r"(lower_rows), "r"(tokens));
-}
 
 // Padded so that the two tokens that a quarter of a warp reads fall in different banks.
 typedef uint4 Staged[GEMM_TOKENS][RUNS + 4];

@@ -97,6 +97,7 @@ KERNEL dispatch(Experts s, Split split) {
         cursors[id] = atomicAdd(&listed, counts[id]);
         rings |= worker == ON_HOST;
         if (worker >= ON_HOST) continue;
+        if (worker == OVER_PCIE) atomicAdd(split.pcie_entries, counts[id]);
         Task *task = &split.tasks[worker * experts + index];
         task->first = cursors[id], task->count = counts[id];
         write_task(s, split, id, worker, index, task);

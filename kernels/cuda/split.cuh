@@ -26,7 +26,8 @@ struct Split {
     float *hidden;                               // [T * used, expert width]
     uint8_t *staging;                            // [staging_slots, slot_bytes]
     int64_t staging_slots, slot_bytes;
-    double pcie_share;  // of the routed experts that are in pinned RAM
+    double pcie_share;                 // of the routed experts that are in pinned RAM
+    unsigned long long *pcie_entries;  // a running total
     // Mapped host memory:
     volatile Doorbell *bell;
     float *host_x;

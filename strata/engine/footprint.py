@@ -13,9 +13,11 @@ from strata.backends.cuda.slabs import Slabs, driver_bytes
 from strata.backends.memory import Memory
 from strata.backends.ops import Activation, Ops
 from strata.backends.recording import OpList, RecordingBackend
-from strata.backends.shapes import MAX_WINDOW, KvOptions
+from strata.backends.shapes import MAX_WINDOW
 from strata.backends.steps import Experts
 from strata.engine.mtp_drafter import HeadPasses
+from strata.engine.prompt_cache import MAX_CHECKPOINTS
+from strata.engine.settings import Given
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
 from strata.pack.experts import ExpertLayout
@@ -29,7 +31,7 @@ class Footprint(NamedTuple):
     """Bytes, by part."""
 
     device: Counter[str]  # where the backend computes
-    mapped: Counter[str]  # in RAM, whatever the device
+    host: Counter[str]  # in RAM, whatever the device
 
 
 class _Tally(Memory):
@@ -38,33 +40,32 @@ class _Tally(Memory):
     def __init__(self, cuda: bool) -> None:
         super().__init__()
         self.part, self.counted = "dense weights", Footprint(Counter(), Counter())
-        self._owner = self.part
-        self._take = Slabs(lambda count: self._count(driver_bytes(count))).take if cuda else self._count
+        self._cuda, self._place = cuda, Slabs(self.allocate_vram).take if cuda else self.allocate_vram
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
-        self._owner = "KV cache" if sparse else self.part
-        return self._take(count)
+        self.counted.device["KV cache" if sparse else self.part] += driver_bytes(count) if self._cuda else count
+        return 1
 
     def allocate_mapped(self, count: int) -> int:
-        self.counted.mapped["KV cache"] += count
+        self.counted.host["KV cache"] += count
         return 1
 
     def upload(self, target: int, array: NDArray[np.generic]) -> None:
         pass
 
     def place(self, tensor: Tensor) -> int:
-        return self.allocate_vram(tensor.nbytes)
-
-    def _count(self, count: int) -> int:
-        self.counted.device[self._owner] += count
-        return 1
+        return self._place(tensor.nbytes)
 
 
-def footprint(
-    model: Model, positions: int, chunk: int, kv: KvOptions, head: MtpHead | None = None, cuda: bool = False
-) -> Footprint:
-    tally = _Tally(cuda)
-    backend, tokens = RecordingBackend(tally, model.experts, kv), min(chunk, positions)
+class _DryRun(RecordingBackend):
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(size for _, size in self._recurrent)
+
+
+def footprint(model: Model, given: Given, chunk: int, head: MtpHead | None = None, cuda: bool = False) -> Footprint:
+    tally, positions = _Tally(cuda), given.max_context
+    backend, tokens = _DryRun(tally, model.experts, given.kv), min(chunk, positions)
     network = model.load(backend, positions)
     tally.part = "MTP head"
     passes = HeadPasses(head, backend, positions, chunk) if head else None
@@ -85,6 +86,7 @@ def footprint(
         _count_cuda_backend(tally, model.experts, window, prompt)
     else:
         tally.allocate_vram(_pool_bytes(model.experts, tokens))
+    tally.counted.host["prompt cache"] = given.prompt_cache * MAX_CHECKPOINTS * backend.checkpoint_bytes
     return tally.counted
 
 
@@ -97,7 +99,7 @@ def _count_cuda_backend(tally: _Tally, layout: ExpertLayout, window: OpList, pro
     doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1]).values()
     results = 4 * sum(map(math.prod, [window.output_shape, prompt.routed_shape, *doorbell]))
     feeds = sum(feed.nbytes for feed in prompt.feeds)
-    tally.counted.mapped[_WORK] += results + feeds + _pool_bytes(layout, MOST_SPLIT_TOKENS)
+    tally.counted.host[_WORK] += results + feeds + _pool_bytes(layout, MOST_SPLIT_TOKENS)
 
 
 def _pool_bytes(layout: ExpertLayout, tokens: int) -> int:

@@ -91,14 +91,14 @@ def resolve(
 
     @cache
     def needs(chunk: int) -> Footprint:
-        return footprint(model, wishes.max_context, chunk, wishes.kv, head, cuda=bool(gpu))
+        return footprint(model, wishes, chunk, head, cuda=bool(gpu))
 
     if gpu:
         chunk = plan_gpu_prefill(wishes, layout, ranking, vram, ram, lambda chunk: needs(chunk).device.total())
     else:
         chunk = plan_cpu_prefill(wishes, layout, ranking, ram, lambda chunk: sum(map(Counter.total, needs(chunk))))
     vram.parts.update(needs(chunk).device)
-    ram.parts.update(needs(chunk).mapped)
+    ram.parts.update(needs(chunk).host)
     beside = {Tier.RAM: dict(ram.parts)} | ({Tier.VRAM: dict(vram.parts)} if gpu else {})
 
     vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")

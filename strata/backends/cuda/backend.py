@@ -15,7 +15,7 @@ from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.ring import Ring
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.host import Calls, Host
-from strata.backends.memory import bytes_at
+from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
 from strata.backends.shapes import MAX_WINDOW, KvOptions
@@ -43,6 +43,8 @@ class CudaBackend(RecordingBackend):
         self._extents = memory.allocate_vram(layout.extents.nbytes)
         memory.upload(self._extents, layout.extents)
         self._tables, self._version = memory.allocate_vram(2 * store.vram.nbytes), -1
+        self._pcie_entries = memory.allocate_vram(8)
+        memory.upload(self._pcie_entries, np.zeros(1, np.int64))
         self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
         self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
         self._host = Host(threads, simd, store)
@@ -85,7 +87,10 @@ class CudaBackend(RecordingBackend):
         return run
 
     def counters(self) -> dict[str, float]:
-        return super().counters() | self._host.timers() | {"streamed_experts": self._ring.carried if self._ring else 0}
+        gathered = np.zeros(1, np.int64)
+        self._cuda.copy(address_of(gathered), self._pcie_entries, gathered.nbytes)
+        crossed = {"pcie_entries": int(gathered[0]), "streamed_experts": self._ring.carried if self._ring else 0}
+        return super().counters() | self._host.timers() | crossed
 
     def close(self) -> None:
         if self._ring:
@@ -108,6 +113,7 @@ class CudaBackend(RecordingBackend):
             split = split._replace(
                 staging=self._ring.address if self._ring else 0,
                 pcie_share=float(share_at(self._store.layout, width, self._pcie_share)),
+                pcie_entries=self._pcie_entries,
                 bell=self._bell_address,
                 timeout_ns=int(TIMEOUT_S * 1e9),
                 **self._host_buffers,

@@ -41,6 +41,7 @@ class Split(NamedTuple):
     staging_slots: int = 0
     slot_bytes: int = 0
     pcie_share: float = 0.0
+    pcie_entries: int = 0
     bell: int = 0
     host_x: int = 0
     host_ids: int = 0

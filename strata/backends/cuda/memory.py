@@ -38,7 +38,7 @@ class CudaMemory(Memory):
         self.stream = self.kernels.stream
         self._pins: list[tuple[int, int, int]] = []  # (host address, bytes, the GPU's address)
         self._vram: list[int] = []
-        self._slabs = Slabs(self._malloc)
+        self._slabs = Slabs(self.allocate_vram)
         self._mapped: list[int] = []
         self._registered: list[int] = []
 
@@ -60,7 +60,14 @@ class CudaMemory(Memory):
         return np.where(offsets < counts[pin], mapped[pin] + offsets, 0)
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
-        return self._slabs.take(count)
+        try:
+            self._vram.append(runtime.malloc(max(count, 1)))
+        except runtime.CUDARuntimeError as error:
+            raise StrataError(
+                f"Cannot allocate {count >> 20:,} MiB of VRAM with {runtime.memGetInfo()[0] >> 20:,} MiB free "
+                f"({error}). Lower memory.vram, kv.max_context or prefill.chunk."
+            ) from error
+        return self._vram[-1]
 
     def allocate_mapped(self, count: int) -> int:
         try:
@@ -79,7 +86,7 @@ class CudaMemory(Memory):
         own.synchronize()
 
     def place(self, tensor: Tensor) -> int:
-        address = self.allocate_vram(tensor.nbytes)
+        address = self._slabs.take(tensor.nbytes)
         self.upload(address, tensor.read())
         return address
 
@@ -92,13 +99,3 @@ class CudaMemory(Memory):
             while addresses:
                 release(addresses.pop())
         super().close()
-
-    def _malloc(self, count: int) -> int:
-        try:
-            self._vram.append(runtime.malloc(max(count, 1)))
-        except runtime.CUDARuntimeError as error:
-            raise StrataError(
-                f"Cannot allocate {count >> 20:,} MiB of VRAM with {runtime.memGetInfo()[0] >> 20:,} MiB free "
-                f"({error}). Lower memory.vram, kv.max_context or prefill.chunk."
-            ) from error
-        return self._vram[-1]

@@ -1,4 +1,4 @@
-"""Packs mid-sized blocks of VRAM together. The driver rounds each up to 2 MiB, a sixth of Flash-Next's dense weights."""
+"""Packs mid-sized weights together in VRAM. The driver would round each up to a multiple of 2 MiB."""
 
 from collections.abc import Callable
 
