@@ -18,7 +18,7 @@ from strata.engine.settings import Given, Settings, Wishes
 from strata.errors import StrataError
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
-from strata.pack.experts import ExpertLayout
+from strata.pack.experts import ExpertLayout, ExpertSizes
 from strata.policies.pinning import automatic_pin_mode
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
 from strata.tiers.residency import Tier
@@ -32,7 +32,7 @@ _RAM_HEADROOM = 4 << 30  # that an automatic budget leaves, or a quarter of what
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    layout: ExpertLayout
+    layout: ExpertSizes
     ranking: NDArray[np.intp]
     beside: dict[Tier, dict[str, int]]  # the bytes of all but experts, by part
 
@@ -130,7 +130,7 @@ def resolve(
         pcie_share,
         chunk,
         (wishes.pin_mode or _choose_pin_mode(tier_bytes(layout, tiers, Tier.RAM), layout, machine)) if gpu else "none",
-        _skip_rank(wishes.skip, layout.used),
+        skip_rank(wishes.skip, layout.used),
         **{field.name: getattr(wishes, field.name) for field in fields(Given)},
     )
     return Plan(settings, layout, ranking, beside)
@@ -143,7 +143,7 @@ def _choose_pin_mode(needed: int, layout: ExpertLayout, machine: Machine) -> str
     return automatic_pin_mode(needed, machine.unused_ram(dropping=layout.paths))
 
 
-def _skip_rank(wish: Budget, used: int) -> int:
+def skip_rank(wish: Budget, used: int) -> int:
     rank = min(max(1, round(used * wish.amount / 100)), used - 1) if wish.unit == "%" and 0 < wish.amount < 100 else 0
     rank = rank if wish.unit == "%" else int(wish.amount)
     if wish.amount and not 0 < rank < used:
