@@ -20,7 +20,6 @@ from strata.engine.speculator import Speculator
 from strata.errors import StrataError
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
-from strata.policies.speculation import Plain
 
 OnProgress = Callable[[int, int], None]  # (position, the prompt's length): before the first chunk, and after each
 
@@ -45,7 +44,7 @@ class Engine:
             self._backend = backend = loaded.backend
             self.store, self.tiering = loaded.store, loaded.tiering
             self._drafter = MtpDrafter(head, backend, settings.max_context, chunk) if head else None
-            self.speculator = Speculator(getattr(policies, "speculation", Plain()), self._drafter)
+            self.speculator = Speculator(policies.speculation, self._drafter)
             self._passes = Passes(backend, loaded.network, self._drafter, self.speculator.policy.widest, chunk)
             self._resources = resources.pop_all()
         self.decisions = loaded.decisions | {"speculation": self.speculator.decision}
@@ -101,6 +100,7 @@ class Engine:
                 chunk = tokens[first : min(first + self._settings.chunk, end)]
                 values, routed, _ = self._run(self._passes.chunk(len(chunk)), chunk)
                 output = Output(values.copy(), routed.copy())  # the drafter's commit is another pass
+                self.tiering.after_chunk(output.routed)
                 self.commit(len(chunk))
                 yield output
 
@@ -140,6 +140,7 @@ class Engine:
 
     def _read_prompt(self, prompt: Sequence[int], on_progress: OnProgress, keep_state: bool) -> NDArray[np.float32]:
         self._check(prompt, 0)
+        self.tiering.begin_request()
         self.reused, landmarks = self._cache.resume(prompt, self.position, keep_state)
         self.position = self.reused
         on_progress(self.position, len(prompt))

@@ -74,7 +74,7 @@ class Lookup(Speculation):
         self._index = NgramIndex(tokens)
 
     def draft(self, most: int, head: HeadDrafts) -> list[int]:
-        if not (match := self._index.match):
+        if not (match := self._index.match) or (self.window == "auto" and self._costs.plain_is_due):
             return []
         # Each draft that is right makes the match one longer.
         chances = list(takewhile(lambda p: p >= self.min_p, (self._rate(match + i).value for i in range(most))))
@@ -135,6 +135,8 @@ class Mtp(Speculation):
         """Whether further drafts of the usual quality would repay their own passes and the wider window."""
         if self.window != "auto":
             return True
+        if self._costs.plain_is_due:
+            return False
         made = len(chances)
         with_drafting = [cost + max(count, made) * self._draft_s for count, cost in enumerate(seconds)]
         return _best(_speeds(chances + [self._overall.value] * (most - made), with_drafting)) > made

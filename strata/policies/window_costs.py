@@ -14,6 +14,7 @@ _SHAPE = 0.25**2 * np.outer(np.log(_WIDTHS), np.log(_WIDTHS)) + 0.05**2 * (np.mi
 _DRIFT = 0.03**2 * _LEVEL + _SHAPE / 2000  # per window
 _NOISE = 0.15**2  # of one timing
 _OUTLIER, _OPTIMISM = 3.0, 0.5  # in standard deviations
+_PLAIN_EVERY = 40  # windows
 
 
 class Timing(NamedTuple):
@@ -34,8 +35,17 @@ class WindowCosts:
     def __init__(self) -> None:
         self._mean = np.log(0.02 * (1 + 0.25 * (_WIDTHS - 1)))
         self._covariance = 10 * _LEVEL + _SHAPE
+        self._windows = self._last_plain = 0
+
+    @property
+    def plain_is_due(self) -> bool:
+        """Wide windows alone never show what a plain one would cost. So one is timed now and then, at first often."""
+        return self._windows - self._last_plain >= min(self._last_plain, _PLAIN_EVERY)
 
     def observe(self, timing: Timing) -> None:
+        self._windows += 1
+        if timing.width == 1:
+            self._last_plain = self._windows
         index, covariance = timing.width - 1, self._covariance + _DRIFT
         variance = covariance[index, index] + _NOISE
         limit = _OUTLIER * math.sqrt(variance)
