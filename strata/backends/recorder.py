@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from strata.backends import steps
 from strata.backends.ops import RowIds
-from strata.backends.shapes import ATTENTION_SPLITS, PROMPT_TOKENS
+from strata.backends.shapes import ATTENTION_SPLITS, MAX_WINDOW, PROMPT_TOKENS
 from strata.backends.steps import MATMUL_FANOUT, Matrix
 from strata.backends.workspace import Buffer, Workspace
 from strata.pack.experts import ExpertLayout
@@ -189,7 +189,8 @@ class Recorder:
         rotated_q, y = self._take(q.rows, q.width), self._take(q.rows, q.width)
         staging = partials = None
         if q.rows < PROMPT_TOKENS:
-            partials = self._take(q.rows * shape.heads * ATTENTION_SPLITS, shape.head_size + 2)
+            rows = MAX_WINDOW if q.rows <= MAX_WINDOW else PROMPT_TOKENS  # two sizes, so that blocks are used again
+            partials = self._take(rows * shape.heads * ATTENTION_SPLITS, shape.head_size + 2)
         elif kv.slots:  # so many tokens select most pages, and each page many times
             staging = self._take(shape.kv_heads * kv.page_count, kv.page_bytes // 4)
         inputs = q.address, k.address, v.address, cache.rope, selection.step if selection else steps.Selection()

@@ -15,8 +15,8 @@ class Workspace:
 
     def take(self, rows: int, width: int) -> "Buffer":
         needed = 4 * rows * width
-        # Powers of two let prompts of different lengths share blocks.
-        size = 1 << (needed - 1).bit_length()
+        # The widest program is recorded early, and the narrower ones fit its blocks.
+        size = -(-needed // 256) * 256
         block = min((block for block in self._free if block[0] >= size), default=None)
         if block:
             self._free.remove(block)
