@@ -87,13 +87,13 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
     with collecting_warnings() as warnings:
         for name, ids in prompts.items():
             _check_prompt(name, ids, new_tokens, options.wishes.max_context, pack, model)
-        head_for(options.policies.speculation, pack, model)
+        head = head_for(options.policies.speculation, pack, model)
         if options.profile:
             profile = stored_copy(options.profile, model.experts.shape)
         else:
             profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
-        plan = resolve(options.wishes, model, ranking, machine)
+        plan = resolve(options.wishes, model, ranking, machine, head)
     settings, speculation = plan.settings, arm.config["speculation"]
     if speculation.get("path"):
         speculation = speculation | {"path": str(user_path(speculation["path"]))}

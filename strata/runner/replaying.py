@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from strata.engine.plan import Plan
-from strata.engine.plan import _skip_rank as skip_rank
+from strata.engine.plan import Plan, skip_rank
 from strata.engine.replay.player import Player
 from strata.engine.replay.rates import Rates
 from strata.engine.settings import Given, Settings, Wishes
