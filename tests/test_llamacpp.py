@@ -15,17 +15,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from strata.backends.shapes import KvOptions
 from strata.engine.machine import Machine
 from strata.engine.settings import Settings
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
+from strata.policies.speculation import Lookup, Mtp, Plain
 from strata.runner import child
 from strata.runner.compose import compose_request
 from strata.runner.llamacpp import check_build, run_job
 from strata.runner.llamacpp.build import Build, parse_gpus, parse_help, probe
 from strata.runner.llamacpp.flags import Candidate, candidates, common_flags
 from strata.runner.llamacpp.server import Server
+from strata.runner.llamacpp.speculation import speculation_flags
 from strata.runner.llamacpp.trials import fastest
 from strata.runner.prepare import prepare
 from strata.tiers.budget import Budget, start_tiers
@@ -93,6 +96,24 @@ def test_the_device_decides_what_is_offloaded(layout):
     assert [bool(choices(NEW, layout, "cpu", "0", ram)[0].warnings) for ram in ("100%", "90%")] == [False, True]
 
 
+def test_int8_kv_needs_flash_attention(layout):
+    job = job_for(settings=Settings(kv=KvOptions("int8")))
+    [only] = candidates(NEW, job, layout, np.ones(layout.shape, np.uint8))
+    assert (common_flags(NEW, job) | only.flags).items() >= {"--cache-type-v": "q8_0", "--flash-attn": "on"}.items()
+
+
+def test_an_mtp_head_is_passed_on_or_warned_about(tmp_path, caplog):
+    build = replace(NEW, help={"--spec-type": "none,draft-mtp", "--spec-draft-n-max": ""})
+    model, head = tmp_path / "model.gguf", tmp_path / "head.gguf"
+    head.touch()
+    assert speculation_flags(build, Mtp(), model, model) == {"--spec-type": "draft-mtp"}
+    flags = speculation_flags(build, Mtp(window=4, min_p=0.5), model, head)
+    assert [flags[f"--spec-draft-{key}"] for key in ("n-max", "p-min", "model")] == ["3", "0.5", str(head)]
+    assert speculation_flags(OLD, Plain(), model, None) == {} and not caplog.text
+    assert speculation_flags(build, Mtp(), model, tmp_path) == {} and "only from a GGUF file" in caplog.text
+    assert speculation_flags(build, Lookup(), model, None) == {} and "no such drafts" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [
@@ -132,8 +153,8 @@ def trial_file(folder, name, build):
 
 
 @needs_llamacpp
-def test_llamacpp_does_the_same_work_as_strata(job, prepared, capfd):
-    theirs, ours = run_job(job), child.run_job(prepared)
+def test_llamacpp_does_the_same_work_as_strata(job, prepared, tmp_path, capfd):
+    theirs, ours = run_job(job), child.run_job(prepared, tmp_path)
     assert [(r["name"], r["prompt_ids"], r["output_ids"], r["text"]) for r in theirs["requests"]] == [
         (r["name"], r["prompt_ids"], r["output_ids"], r["text"]) for r in ours["requests"]
     ]
@@ -152,6 +173,16 @@ def test_what_cannot_be_imposed_on_llamacpp_is_warned_about(job, monkeypatch, ca
     assert [len(request["output_ids"]) for request in outcome["requests"]] == [3, 1, 9, 4]
     for warning in ("memory.ram cannot be enforced", "replayed tokens", "LLAMA_ARG_N_PREDICT has no effect"):
         assert warning in caplog.text
+
+
+@needs_llamacpp
+def test_llamacpp_drafts_by_lookup_and_reuses_no_prompt_of_the_warm_up(job, capfd):
+    lookup = job.speculation | {"_target_": "strata.policies.speculation.Lookup", "window": 3}
+    changes = {"prompts": {"a": [5, 6, 7] * 150}, "seeds": [1, 2], "warmup_tokens": 2, "max_tokens": 100}
+    outcome = run_job(replace(job, speculation=lookup, settings=replace(job.settings, prompt_cache=True), **changes))
+    first, second = (request["metrics"] for request in outcome["requests"])
+    computed = [round(each["prompt_tok_s"] * each["first_token_ms"] / 1000) for each in (first, second)]
+    assert computed == [450, 1] and first["draft_acceptance"] > 0
 
 
 @needs_llamacpp

@@ -165,7 +165,7 @@ class Tracker:
         from strata.runner.summary import markdown_table  # rich would delay the first token
 
         parent, note = findings.sweep.mlflow_run_id, markdown_table(findings, gap="&emsp;")
-        if len(findings.results) > 1:
+        if not findings.sweep.is_one_process:
             # The UI lists the newest first.
             arms = [self._record_arm(findings, arm, children) for arm in reversed(findings.arms)][::-1]
             runs, experiments = (quote(json.dumps(ids, separators=(",", ":"))) for ids in (arms, [self._experiment]))
@@ -286,18 +286,6 @@ class Tracker:
         if experiment.lifecycle_stage != "active":
             raise StrataError(f"Its experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         return str(experiment.experiment_id)
-
-    def open_sweep(self, sweep: Sweep, folder: Path, started: float) -> str:
-        self._folder = folder
-        self.upload(folder, sweep, [])
-        return sweep.mlflow_run_id or ""
-
-    def close_sweep(self, sweep: Sweep, status: str, summary: str) -> None:
-        self._client.set_tag(sweep.mlflow_run_id, "mlflow.note.content", summary[:_MAX_VALUE])
-        self._client.set_terminated(sweep.mlflow_run_id, _STATUS[status])
-
-    def record(self, sweep: Sweep, name: str, arm: Arm, result: Result, log: Path | None) -> str | None:
-        return self.upload(self._folder, sweep, [result])[0]
 
 
 def _is_active(run: Run) -> bool:

@@ -13,16 +13,18 @@ import time
 from pathlib import Path
 from typing import Any
 
+from strata.engine.speculator import head_for
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.tokenizer import TextStream, Tokenizer
-from strata.runner.job import Job
+from strata.runner.job import Job, make_policy
 from strata.runner.llamacpp.build import probe
 from strata.runner.llamacpp.completion import Answer, ask
 from strata.runner.llamacpp.flags import candidates, common_flags, words
 from strata.runner.llamacpp.server import Server
+from strata.runner.llamacpp.speculation import speculation_flags
 from strata.runner.llamacpp.trials import fastest
 from strata.tiers.budget import start_tiers
 
@@ -34,7 +36,9 @@ def run_job(job: Job) -> dict[str, Any]:
     build, pack = probe(Path(job.llamacpp_bin)), Pack(Path(job.model_path))
     if pack.stamp != job.model_stamp:
         raise StrataError(f"{pack.path} has changed since this sweep began. Start a new sweep.")
-    layout, common = model_of(pack).experts, common_flags(build, job)
+    model, speculation = model_of(pack), make_policy("speculation", job.speculation)
+    layout, head = model.experts, head_for(speculation, pack, model)
+    common = common_flags(build, job) | speculation_flags(build, speculation, pack.path, head.path if head else None)
     ranking = Profile.load(Path(job.profile_path), layout.shape).ranking()
     tiers = start_tiers(layout, ranking, job.settings.vram, job.settings.ram)
     chosen, reason = fastest(build, job, common, candidates(build, job, layout, tiers), layout.paths)
@@ -46,16 +50,16 @@ def run_job(job: Job) -> dict[str, Any]:
         load_s = time.perf_counter() - start
         if job.warmup_tokens:
             ask(server, job, next(iter(job.prompts.values())), job.seeds[0], job.warmup_tokens)
-        requests = list(itertools.product(job.prompts, job.seeds))
-        lengths = [len(ids) for ids in job.forced] if job.forced else [None] * len(requests)
+        lengths = [len(ids) for ids in job.forced] if job.forced else [None] * len(job.requests)
         answers = [
-            ask(server, job, job.prompts[name], seed, length)
-            for (name, seed), length in zip(requests, lengths, strict=True)
+            # The first gains nothing from the warm-up, whose prompt is the same.
+            ask(server, job, job.prompts[name], seed, length, reuse=job.settings.prompt_cache and index > 0)
+            for index, ((name, seed), length) in enumerate(zip(job.requests, lengths, strict=True))
         ]
         memory = {"peak_rss_mib": peak} if (peak := server.peak_rss_mib()) else {}
 
     records = [
-        _record(job, pack.tokenizer, *request, answer) for request, answer in zip(requests, answers, strict=True)
+        _record(job, pack.tokenizer, *request, answer) for request, answer in zip(job.requests, answers, strict=True)
     ]
     # The server times whole requests. Streaming each token here would take CPU time from it.
     ends = itertools.accumulate(answer.decode_tokens for answer in answers)
@@ -70,7 +74,12 @@ def run_job(job: Job) -> dict[str, Any]:
         "requests": records,
         "speed_over_time": [(point["token"], point["tok_s"]) for point in timeline],
         "timeline": timeline,
-        "decisions": {"llamacpp": build.version, "flags": shlex.join(words(flags)), "flags_reason": reason},
+        "decisions": {
+            "speculation": flags.get("--spec-type", "off"),
+            "llamacpp": build.version,
+            "flags": shlex.join(words(flags)),
+            "flags_reason": reason,
+        },
     }
 
 

@@ -25,15 +25,15 @@ class Answer:
         return len(self.output_ids) - 1
 
 
-def ask(server: Server, job: Job, prompt: list[int], seed: int, length: int | None) -> Answer:
-    """Exactly `length` tokens, or else as the workload says."""
+def ask(server: Server, job: Job, prompt: list[int], seed: int, length: int | None, reuse: bool = False) -> Answer:
+    """Exactly `length` tokens, or else as the workload says. With `reuse`, a prefix in its cache is not computed."""
     sampler = job.sampler
     reply = server.complete(
         {
             "prompt": prompt,
             "n_predict": length or job.max_tokens,
             "ignore_eos": job.ignore_eos or length is not None,
-            "cache_prompt": job.settings.prompt_cache,
+            "cache_prompt": reuse,
             "return_tokens": True,
             "response_fields": ["tokens", "timings"],
             "chat_parser": _NO_PARSER,

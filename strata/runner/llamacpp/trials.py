@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from pathlib import Path
 
 from strata.errors import StrataError
@@ -12,6 +11,7 @@ from strata.runner.llamacpp.build import Build
 from strata.runner.llamacpp.completion import ask
 from strata.runner.llamacpp.flags import Candidate, Flags, words
 from strata.runner.llamacpp.server import Server
+from strata.runner.method.page_cache import evict
 
 FORMAT = 1
 _TOKENS, _PASSES = 48, 3  # the first pass fills the caches
@@ -26,7 +26,7 @@ def fastest(
 
     def try_all(path: Path) -> None:
         outcomes = [_trial(build, job, common | candidate.flags) for candidate in candidates]
-        _drop_from_page_cache(files)
+        evict(files)  # the timed load is to start as cold as any other
         if all(isinstance(outcome, str) for outcome in outcomes):
             raise StrataError(str(outcomes[-1]))
         path.write_text(json.dumps(outcomes))
@@ -54,10 +54,3 @@ def _trial(build: Build, job: Job, flags: Flags) -> float | str:
     except StrataError as error:
         return str(error)
     return sum(a.decode_tokens for a in answers[1:]) / sum(a.decode_s for a in answers[1:])
-
-
-def _drop_from_page_cache(files: list[Path]) -> None:
-    """The measured process is to start as cold as any other."""
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

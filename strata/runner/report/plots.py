@@ -18,7 +18,9 @@ from strata.runner.report.labels import arm_label, cut, policy_label
 _MOST_PROMPTS = 12  # that get a name on an axis
 _READS, _FEWEST = "file_reads_per_token", "optimal_reads_per_token"
 _TIER_COLOURS = ("#1b4f8a", "#8fc1e3", "#f3e3c3")
-_PART_COLOURS = dict(zip(series.PARTS, ("#3b7a6a", "#c8553d", "#e8c170", "#a99bd4", "#aab4be", "#dfe3e8"), strict=True))
+_PART_COLOURS = dict(
+    zip(series.PARTS, ("#3b7a6a", "#c8553d", "#e8c170", "#a99bd4", "#8fc1e3", "#aab4be", "#dfe3e8"), strict=True)
+)
 
 
 def draw_all(findings: Findings) -> dict[str, str]:

@@ -16,6 +16,7 @@ PARTS = (
     "waiting for the file",
     "other expert work",
     "waiting for the GPU",
+    "placing experts",
     "the rest",
     "not broken down",
 )
@@ -56,11 +57,14 @@ def token_time(arm: ArmFindings) -> dict[str, float]:
     whole = 1e3 / metrics["decode_tok_s"]
     if "host_pool_ms_per_token" not in metrics:
         return {PARTS[-1]: whole}
-    computing, waiting, pool, gpu = (
-        metrics.get(f"{name}_ms_per_token", 0) for name in ("cpu_expert", "file_wait", "host_pool", "gpu_reach")
+    computing, waiting, pool, gpu, placing = (
+        metrics.get(f"{name}_ms_per_token", 0)
+        for name in ("cpu_expert", "file_wait", "host_pool", "gpu_reach", "tiering")
     )
     # Medians need not add up, so each part gets no more than is left.
-    ends = np.minimum(np.cumsum([0, computing, waiting, max(0, pool - computing - waiting), gpu, whole]), whole)
+    ends = np.minimum(
+        np.cumsum([0, computing, waiting, max(0, pool - computing - waiting), gpu, placing, whole]), whole
+    )
     return dict(zip(PARTS, np.diff(ends).tolist(), strict=False))
 
 
