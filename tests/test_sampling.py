@@ -3,9 +3,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from strata.engine.sampling import Sampler
+from strata.engine.sampling import Penalised, Penalties, Sampler
 from strata.errors import StrataError
 
 
@@ -15,12 +15,21 @@ def transformers_probabilities(logits, sampler):
         scores = TopKLogitsWarper(sampler.top_k)(None, scores)
     if sampler.top_p < 1:
         scores = TopPLogitsWarper(sampler.top_p)(None, scores)
+    if sampler.min_p:
+        scores = MinPLogitsWarper(sampler.min_p)(None, scores)
     return (scores[0] / sampler.temperature).softmax(-1).numpy()
 
 
 @pytest.mark.parametrize(
     "sampler",
-    [Sampler(1.0), Sampler(0.7, 0.8, 20), Sampler(2.0, top_k=3), Sampler(0.5, top_p=0.6), Sampler(1.0, top_k=99)],
+    [
+        Sampler(1.0),
+        Sampler(0.7, 0.8, 20),
+        Sampler(2.0, top_k=3),
+        Sampler(0.5, top_p=0.6),
+        Sampler(1.0, top_k=99),
+        Sampler(3.0, 0.95, 30, min_p=0.2),
+    ],
     ids=str,
 )
 def test_frequencies_follow_the_filtered_distribution(sampler):
@@ -57,3 +66,17 @@ def test_the_best_token_is_the_lowest_id_on_ties(sampler):
 def test_non_finite_logits_are_never_sampled(bad):
     with pytest.raises(StrataError, match="not finite"):
         Sampler().pick(np.array([5, bad, 1], np.float32), 0, 0)
+
+
+@given(history=st.lists(st.integers(0, 9), min_size=1, max_size=12), last_n=st.integers(1, 14))
+def test_penalties_follow_transformers_and_then_the_counts(history, last_n):
+    logits, recent = np.random.default_rng(0).standard_normal(10, np.float32), history[-last_n:]
+    [repeated] = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([recent]), torch.tensor(logits)[None]).numpy()
+    counts = np.bincount(recent, minlength=10)
+    expected = repeated - 0.25 * counts - 2 * (counts > 0)
+    np.testing.assert_allclose(Penalties(last_n, 1.5, 0.25, 2).applied(logits, history), expected, atol=1e-6)
+
+
+def test_a_pick_is_penalised_until_it_is_no_longer_recent():
+    sampler = Penalised(penalties=Penalties(2, present=9), history=[0])
+    assert [sampler.pick(np.array([4, 3, 2, 1], np.float32), 0, at) for at in range(1, 6)] == [1, 2, 0, 1, 2]

@@ -20,7 +20,7 @@ from strata.runner.prepare import prepare
 from strata.runner.schema import SamplingConfig
 
 _log = logging.getLogger(__name__)
-_HONOURED = ("workload.prompt_cache", "workload.ignore_eos")
+_HONOURED = ("workload.prompt_cache", "workload.ignore_eos", "arms")
 
 
 def serve(request: SweepRequest, requests: BinaryIO, replies: BinaryIO) -> None:
@@ -48,7 +48,7 @@ def _only_arm(request: SweepRequest) -> Arm:
     if (name := arm.config["engine"]["name"]) != "strata":
         raise StrataError(f"strata-serve cannot serve engine={name}. Leave that key out.")
     for key in choices_of(request.overrides):
-        of_a_run = key.split(".")[0] in ("workload", "trace", "save_profile") or (is_sweep_key(key) and key != "arms")
+        of_a_run = key.split(".")[0] in ("workload", "trace") or key == "pack.save_profile" or is_sweep_key(key)
         if of_a_run and key not in _HONOURED:
             _log.warning(f"{key} has no effect: strata-serve takes its requests from standard input, and records none.")
     return arm
