@@ -204,7 +204,18 @@ def test_top_k_follows_the_reference(key, top_k):
     assert Parser(10, 99, Sampler()).request(f"GEN 1 {key} 1").sampler.top_k == top_k
 
 
-KEYS = ["temperature", "top_p", "top_k", "min_p", "penalty_last_n", "penalty_repeat", "penalty_freq", "seed", "ckpt", "spec_min_p"]
+KEYS = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "penalty_last_n",
+    "penalty_repeat",
+    "penalty_freq",
+    "seed",
+    "ckpt",
+    "spec_min_p",
+]
 VALUES = st.sampled_from(["0", "1", "-1", "0.5", "1e-320", "1e30", "inf", "", "=", "999"])
 
 
