@@ -142,8 +142,8 @@ def test_streaming_changes_no_bit(wide_file, small_ring, monkeypatch, vram, ram,
 
 @pytest.mark.parametrize(("length", "way"), [(20, Crossing.SPLIT), (256, Crossing.ROUTED), (640, Crossing.ALL)])
 def test_what_crosses_follows_the_prompts_length(wide_file, length, way):
-    with open_engine(wide_file, replace(CUDA, chunk=640), "20%", "40%") as engine:
-        assert crossing(engine.store.layout, length, CUDA.pcie_share) is way
+    with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=0.35), "20%", "40%") as engine:
+        assert crossing(engine.store.layout, length, 0.35) is way
         [output] = engine.prefill_chunks([7] * length)  # which few experts serve
         outside, routed = engine.store.vram == 0, np.zeros(engine.store.vram.shape, bool)
         np.put_along_axis(routed, output.routed.reshape(len(routed), -1), True, axis=1)

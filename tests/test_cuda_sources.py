@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 from strata.backends import steps
-from strata.backends.cuda.experts import HANDOFF
+from strata.backends.cuda.experts import HANDOFF, LINE_UP
 from strata.backends.cuda.launches import CONVOLVE, ROWS, Tiling, deltanet_module, launches_of
 from strata.backends.cuda.modules import OPTIONS
 from strata.backends.steps import Matrix
@@ -36,6 +36,7 @@ MODULES = [
     CONVOLVE,
     *map(deltanet_module, (16, 128)),
     HANDOFF,
+    LINE_UP,
     *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
     *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
     *(tiling.module("experts.cu", GATE_WEIGHTS="Q8_0", UP_WEIGHTS="F16", DOWN_WEIGHTS="F32") for tiling in TILINGS),
@@ -77,9 +78,9 @@ def test_no_source_is_left_out():
 
 
 def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
-    from strata.backends.cuda.experts import TASK_BYTES, Split
+    from strata.backends.cuda.experts import TASK_BYTES, Split, TaskList
 
-    words = {step: len(step._fields) for step in [*steps.Step.__args__, Split]}
+    words = {step: len(step._fields) for step in [*steps.Step.__args__, Split, TaskList]}
     matrix = len(steps.Matrix._fields)
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2

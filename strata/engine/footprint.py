@@ -23,7 +23,7 @@ from strata.models.mtp import MtpHead
 from strata.pack.experts import ExpertLayout
 from strata.pack.tensor import Tensor
 
-_DRIVER_BYTES = 128 << 20  # for compiled kernels and graphs
+_PROGRAM_BYTES = 192 << 20  # for compiled kernels, and the graphs and buffers of the narrower windows
 _WORK = "work buffers"
 
 
@@ -94,7 +94,7 @@ def _count_cuda_backend(tally: _Tally, layout: ExpertLayout, window: OpList, pro
     scratch = vram_buffers([step for step in prompt.steps if isinstance(step, Experts)]).values()
     for size in [layout.extents.nbytes, 16 * math.prod(layout.shape), *(4 * math.prod(shape) for shape in scratch)]:
         tally.allocate_vram(size)
-    tally.counted.device["kernels"] = _DRIVER_BYTES
+    tally.counted.device["kernels and graphs"] = _PROGRAM_BYTES
 
     doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1]).values()
     results = 4 * sum(map(math.prod, [window.output_shape, prompt.routed_shape, *doorbell]))

@@ -6,7 +6,7 @@ from strata.backends.shapes import MAX_WINDOW
 from strata.pack.experts import ExpertLayout
 
 MOST_SPLIT_TOKENS = 255
-_STREAMING_SHARE = 0.75  # beyond this, the CPU's help is worth less than the overlap of copies and kernels
+_STREAMING_SHARE = 0.5  # from here on, the CPU's help is worth less than the overlap of copies and kernels
 _ENTRIES_TO_ROUTE_ALL = 20  # per expert
 
 
@@ -17,9 +17,8 @@ class Crossing(Enum):
 
 
 def crossing(layout: ExpertLayout, tokens: int, pcie_share: float) -> Crossing:
-    if tokens <= MAX_WINDOW or (
-        tokens <= MOST_SPLIT_TOKENS and share_at(layout, tokens, pcie_share) < _STREAMING_SHARE
-    ):
+    cpu_helps = tokens <= MOST_SPLIT_TOKENS and share_at(layout, tokens, pcie_share) < _STREAMING_SHARE
+    if tokens <= MAX_WINDOW or cpu_helps:
         return Crossing.SPLIT
     return Crossing.ROUTED if tokens * layout.used < _ENTRIES_TO_ROUTE_ALL * layout.experts else Crossing.ALL
 
