@@ -5,7 +5,6 @@ from typing import NamedTuple
 from strata.backends import steps
 from strata.backends.cuda.modules import Module
 from strata.backends.shapes import ATTENTION_SPLITS, MAX_WINDOW, PROMPT_TOKENS
-from strata.pack.formats import FORMATS
 
 WARP, THREADS = 32, 256
 _MULTIPLY_WARPS, _FEW_ROWS = 4, 4096
@@ -32,8 +31,8 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(tokens: int, *matrices: steps.Matrix) -> "Tiling":
-        """Float matrices, the routers among them, keep their precision in a prompt too."""
-        if tokens >= PROMPT_TOKENS and all(FORMATS[matrix.format].block > 1 for matrix in matrices):
+        """Only float32 matrices keep their precision in a prompt."""
+        if tokens >= PROMPT_TOKENS and all(matrix.format_name != "F32" for matrix in matrices):
             return Tiling(64, 64, tensor_cores=True)  # as in kernels/cuda/gemm.cuh
         if tokens == 1:  # a row per warp, unless there are rows enough to fill the GPU with two
             return Tiling(8 if any(matrix.rows > _FEW_ROWS for matrix in matrices) else 4, 1)
