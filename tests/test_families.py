@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.engine.footprint import footprint
+from strata.engine.settings import Wishes
 from strata.models import FAMILIES, model_of
 from strata.models.layers.ngram import NgramHash
 from strata.pack.pack import Pack
@@ -70,4 +71,5 @@ def test_the_embedding_and_the_ngram_table_are_never_loaded():
     pack = Pack(tiny("qwen4exp").path)
     in_file = ("token_embd.weight", "_exps.weight")
     loaded = sum(tensor.nbytes for name, tensor in pack.tensors.items() if not name.endswith(in_file))
-    assert 0 <= footprint(model_of(pack), 64, 16)["dense weights"] - loaded < 1024  # RoPE's frequencies
+    dense = footprint(model_of(pack), Wishes(max_context=64), 16).device["dense weights"]
+    assert 0 <= dense - loaded < 1024  # RoPE's frequencies

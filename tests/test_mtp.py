@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from strata.backends.shapes import KvOptions
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.models.mtp import read_head
@@ -109,6 +110,18 @@ def test_a_restored_prefix_goes_on_with_another_token(family, device, prefix):
                 model.feed(oracle.ids[prefix:77])
             logits = model.draft_logits(oracle.ids[model.position], 7)
             assert row_errors(logits, oracle.chains[model.position]).max() < limit_on(device)
+
+
+@pytest.mark.parametrize("device", EVERY_KERNEL)
+def test_a_paged_int8_cache_drafts_as_a_whole_one(device):
+    oracle, ids, drafts = tiny_head("qwen4exp"), random_ids(200, 256), []
+    for resident in (None, 40):
+        with drafting(oracle.model, oracle.path, replace(device, kv=KvOptions("int8", resident))) as model:
+            model.feed(ids[:150])
+            for at in range(150, 190, 5):
+                drafts.append(model.draft_logits(ids[at], 7))
+                model.feed(ids[at : at + 5], rejected=[1, 2, 3])
+    np.testing.assert_array_equal(drafts[:8], drafts[8:])
 
 
 def test_drafts_end_with_the_context():

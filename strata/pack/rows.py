@@ -20,14 +20,16 @@ class RowTable:
     def read(self, ids: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The packed bytes of those rows, one after another."""
         size = self.tensor.row_bytes
-        offsets = (self.tensor.offset + ids.ravel() * size).tolist()
+        wanted = (self.tensor.offset + ids.ravel() * size).tolist()
+        offsets = list(dict.fromkeys(wanted))  # text repeats its tokens and n-grams
         try:
             for offset in offsets[1:]:  # start them all, so that the disk works on them together
                 os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
-            packed = bytearray().join([os.pread(self._descriptor, size, offset) for offset in offsets])
+            rows = {offset: os.pread(self._descriptor, size, offset) for offset in offsets}
         except OSError as error:
             raise StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: {error.strerror}.") from error
-        if len(packed) != len(offsets) * size:
+        packed = bytearray().join([rows[offset] for offset in wanted])
+        if len(packed) != len(wanted) * size:
             raise StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: the file has become shorter.")
         return np.frombuffer(packed, np.uint8)
 
