@@ -47,8 +47,9 @@ def test_three_tiers_with_experts_moving(tmp_path, width, pcie_share):
         assert engine.store.memory.pinned_bytes > 0
 
 
-def test_a_long_prompt_rounds_differently_and_no_more(tmp_path):
-    with open_engine(tiny_model(tmp_path / "model.gguf"), CUDA) as engine:
+@pytest.mark.parametrize("type", ["Q8_0", "BF16"])
+def test_a_long_prompt_rounds_differently_and_no_more(tmp_path, type):
+    with open_engine(tiny_model(tmp_path / "model.gguf", type), CUDA) as engine:
         assert row_errors(forced_logits(engine, IDS, 80), forced_logits(engine, IDS, 1)[79:]).max() < 3e-3
 
 
