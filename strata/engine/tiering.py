@@ -28,7 +28,7 @@ class Tiering:
         self._turn, self.seconds = 0, 0.0
         self.recording: Recording | None = None
         if begin := getattr(placement, "begin", None):
-            begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes))
+            begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes, store.layout.used))
 
     def begin_request(self) -> None:
         self.finish()

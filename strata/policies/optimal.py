@@ -52,7 +52,7 @@ def fewest_reads(needs: Needs, start: NDArray[np.uint8], slot_bytes: NDArray[np.
     """In each window, from this [layers, experts] placement on."""
     policy, tiers, reads = Optimal(), start.copy(), []
     policy.foresee(needs)
-    policy.begin(Start(start, np.arange(start.size), slot_bytes))
+    policy.begin(Start(start, np.arange(start.size), slot_bytes, used=0))
     for experts in needs:
         read = experts[tiers.flat[experts] == Tier.FILE]
         reads.append(len(read))

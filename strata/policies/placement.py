@@ -13,6 +13,7 @@ HOT = 2.0  # at least this, to move up a tier
 VRAM_LEAD = 1.5  # over the expert it displaces; without a lead, near-equals trade places for ever
 COLD = 0.5  # below this, to give up a place in RAM
 RAM_PAIRS_PER_LAYER = 4
+_FORGOTTEN = 1e-30  # a count would otherwise end as a denormal, which is slow to multiply
 
 
 class Swap(NamedTuple):
@@ -28,10 +29,11 @@ class Start(NamedTuple):
     tiers: NDArray[np.uint8]  # [layers, experts], after the fill
     ranking: NDArray[np.intp]  # all experts, hottest first by the profile
     slot_bytes: NDArray[np.int64]  # [layers]
+    used: int  # experts per token and layer
 
 
 class Placement(Protocol):
-    """It may also have `begin(start)`, and `keep(read, tiers)`; docs/policies.md describes them."""
+    """It may also have `begin(start)`, `observe_prompt(routed)` and `keep(read, tiers)`; docs/policies.md describes them."""
 
     def observe(self, routed: NDArray[np.int32]) -> None:
         """After each decode window: the [layers, tokens, used] ids that it routed to."""
@@ -80,6 +82,7 @@ class Adaptive:
         if self._windows >= self.every:
             swaps = self._vram_round(tiers)
             self._counts *= self.decay
+            self._counts[self._counts < _FORGOTTEN] = 0
             self._windows = 0
         if self.ram_moves:
             swaps += self._ram_round(_after(tiers, swaps))

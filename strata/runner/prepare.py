@@ -93,7 +93,7 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         else:
             profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
-        plan = resolve(options.wishes, model, ranking, machine, head)
+        plan = resolve(options.wishes, model, ranking, machine, head, options.policies.lookahead.device == "cpu")
     settings, speculation = plan.settings, arm.config["speculation"]
     if speculation.get("path"):
         speculation = speculation | {"path": str(user_path(speculation["path"]))}
@@ -159,6 +159,8 @@ def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
         if getattr(draft.options.wishes, tier) is None:
             automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.options.wishes, tier) is None]
             settings = replace(settings, **{tier: min(automatic, key=lambda budget: budget.amount)})
+    if draft.options.wishes.chunk is None:
+        settings = replace(settings, chunk=min(d.job.settings.chunk for d in peers if d.options.wishes.chunk is None))
     if draft.options.wishes.pin_mode is None:
         modes = {d.job.settings.pin_mode for d in peers if d.options.wishes.pin_mode is None}
         settings = replace(settings, pin_mode="paced" if "paced" in modes else settings.pin_mode)

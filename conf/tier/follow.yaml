@@ -1,0 +1,2 @@
+_target_: strata.policies.follow.Follow
+adapt_async: false
