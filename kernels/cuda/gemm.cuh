@@ -32,21 +32,20 @@ struct Products {
     }
 };
 
-struct Staged {
-    uint4 runs[GEMM_TOKENS][RUNS + 4];  // padded, so that the two tokens that a quarter of a warp reads fall in different banks
-    const float4 *inputs[GEMM_TOKENS];  // each token's row of x
-};
+// Padded so that the two tokens that a quarter of a warp reads fall in different banks.
+typedef uint4 Staged[GEMM_TOKENS][RUNS + 4];
 
 // Runs past the row's end, and tokens past the last, become zeros.
-INLINE void stage(Staged &staged, int tokens, int first_run, int runs) {
+template <class Input>
+INLINE void stage(Staged &staged, Input input, int tokens, int first_run, int runs) {
     __syncthreads();
 #pragma unroll 4
     for (int at = threadIdx.x; at < (tokens + 7) / 8 * 8 * RUNS; at += GEMM_WARPS * WARP) {
         int token = at / RUNS, run = first_run + at % RUNS;
         float4 a = {}, b = {};
-        if (token < tokens && run < runs) a = __ldg(staged.inputs[token] + 2 * run), b = __ldg(staged.inputs[token] + 2 * run + 1);
-        staged.runs[token][at % RUNS] = {pack_halves(a.x / HEADROOM, a.y / HEADROOM), pack_halves(a.z / HEADROOM, a.w / HEADROOM),
-                                         pack_halves(b.x / HEADROOM, b.y / HEADROOM), pack_halves(b.z / HEADROOM, b.w / HEADROOM)};
+        if (token < tokens && run < runs) a = __ldg((const float4 *)input(token) + 2 * run), b = __ldg((const float4 *)input(token) + 2 * run + 1);
+        staged[token][at % RUNS] = {pack_halves(a.x / HEADROOM, a.y / HEADROOM), pack_halves(a.z / HEADROOM, a.w / HEADROOM),
+                                    pack_halves(b.x / HEADROOM, b.y / HEADROOM), pack_halves(b.z / HEADROOM, b.w / HEADROOM)};
     }
     __syncthreads();
 }
@@ -54,7 +53,6 @@ INLINE void stage(Staged &staged, int tokens, int first_run, int runs) {
 // The first `rows` rows from `data` on. input(t) points to token t's row of x. Every thread of the block must call it.
 template <class Format, class Input>
 INLINE Products gemm(Staged &staged, const uint8_t *data, const Matrix &m, int rows, Input input, int tokens) {
-    if (threadIdx.x < tokens) staged.inputs[threadIdx.x] = (const float4 *)input(threadIdx.x);  // `stage` has the barriers
     const uint8_t *own_rows[2];
     for (int half = 0; half < 2; half++) own_rows[half] = data + min(warp_id() * 16 + half * 8 + lane_id() / 4, rows - 1) * m.row_bytes;
 
@@ -70,13 +68,13 @@ INLINE Products gemm(Staged &staged, const uint8_t *data, const Matrix &m, int r
                 for (int pair = 0; pair < 4; pair++)
                     weights[step][half][pair] = pack_halves(w.scale * w.values[2 * pair], w.scale * w.values[2 * pair + 1]);
             }
-        stage(staged, tokens, first_run, runs);
+        stage(staged, input, tokens, first_run, runs);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
             if (octet * 8 >= tokens) break;
 #pragma unroll
             for (int step = 0; step < RUNS / 4; step++) {
-                uint4 run = staged.runs[octet * 8 + lane_id() / 4][4 * step + lane_id() % 4];
+                uint4 run = staged[octet * 8 + lane_id() / 4][4 * step + lane_id() % 4];
                 uint32_t x[4] = {run.x, run.y, run.z, run.w};
                 for (int pair = 0; pair < 4; pair++) mma(products.sums[octet], weights[step][0][pair], weights[step][1][pair], x[pair]);
             }
