@@ -7,13 +7,14 @@ from strata.policies.forecast import Sequels, UseRates
 from strata.policies.placement import Start, Swap
 from strata.tiers.residency import Tier
 
-_ROUND, _MOST_PROMOTIONS = 4, 96  # windows between VRAM rounds, and the most swaps of one slot size in each
-# An exchange is two transfers, a hit saves about one, and a lead in rate lasts some twelve tokens.
-_PAYING_LEAD = 2 / 12
+_ROUND, _MOST_MOVES = 4, 96  # windows between rounds, and the most swaps into one tier and slot size in each
+# A move is two transfers, a hit saves about one, and a lead in rate lasts some 24 tokens.
+_PAYING_LEAD = 2 / 24
+_DOOMED = 8  # the least likely of this many in RAM is about to be evicted
 
 
 class Follow:
-    """It never reads for a move, and a VRAM victim goes to RAM. Experts of one size trade across layers."""
+    """Experts of one slot size trade places across layers, and whatever leaves VRAM goes to RAM."""
 
     def begin(self, start: Start) -> None:
         layers, experts = start.tiers.shape
@@ -21,41 +22,51 @@ class Follow:
         sizes = np.repeat(start.slot_bytes, experts)
         self._kinds = [sizes == size for size in np.unique(sizes)]
         self._rates, self._sequels = UseRates(start.ranking, start.used / experts), Sequels(layers * start.used)
+        self._lost = np.zeros(sizes.size, bool)  # read in this round, but overwritten before they could be kept
         self._windows = 0
 
     def observe_prompt(self, routed: NDArray[np.int32]) -> None:
-        tokens = (routed + self._starts).swapaxes(0, 1).reshape(routed.shape[1], -1)
-        self._rates.add(tokens)
-        self._sequels.add(tokens)
+        self._latest = (routed + self._starts).swapaxes(0, 1).reshape(routed.shape[1], -1)
+        self._rates.add(self._latest)
+        self._sequels.add(self._latest)
 
     def observe(self, routed: NDArray[np.int32]) -> None:
         self.observe_prompt(routed)
         self._windows += 1
 
+    def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
+        """These cost no read and no copy, so any lead will do."""
+        flat, forecast, swaps = tiers.ravel(), self._sequels.sharpen(self._rates.blend()), list[Swap]()
+        self._lost[self._latest[flat[self._latest] == Tier.FILE]] = True
+        self._lost[read] = False
+        for kind in self._kinds:
+            if (in_ram := np.flatnonzero(kind & (flat == Tier.RAM))).size:
+                swaps += _trades(forecast, read[kind[read]], in_ram, 0)
+            else:  # with no RAM to pass through, keeping costs one transfer
+                swaps += _trades(forecast, read[kind[read]], np.flatnonzero(kind & (flat == Tier.VRAM)), _PAYING_LEAD / 2)
+        return swaps
+
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
+        """The moves that have to pay."""
         if self._windows < _ROUND:
             return []
-        self._windows, rates, swaps = 0, self._rates.blend(), list[Swap]()
+        rates, swaps = self._rates.blend(), list[Swap]()
         for kind in self._kinds:
-            in_ram, in_vram = (np.flatnonzero(kind & (tiers.ravel() == tier)) for tier in (Tier.RAM, Tier.VRAM))
-            swaps += _trades(rates, in_ram, in_vram, _PAYING_LEAD, _MOST_PROMOTIONS)
-        return swaps
-
-    def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
-        forecast, swaps = self._sequels.sharpen(self._rates.blend()), list[Swap]()
-        for kind in self._kinds:
-            newcomers = read[kind[read]]
-            if (in_ram := np.flatnonzero(kind & (tiers.ravel() == Tier.RAM))).size:
-                swaps += _trades(forecast, newcomers, in_ram, 0, len(read))
-            else:  # with no RAM to pass through, keeping costs one transfer
-                in_vram = np.flatnonzero(kind & (tiers.ravel() == Tier.VRAM))
-                swaps += _trades(forecast, newcomers, in_vram, _PAYING_LEAD / 2, len(read))
+            in_vram, in_ram, on_file = (np.flatnonzero(kind & (tiers.ravel() == tier)) for tier in Tier)
+            swaps += (reads := _trades(rates, on_file[self._lost[on_file]], in_ram if in_ram.size else in_vram, _PAYING_LEAD))
+            if in_ram.size and on_file.size:
+                # In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
+                frontier = np.partition(rates[in_ram], len(in_ram) // _DOOMED)[len(in_ram) // _DOOMED]
+                rates[in_vram[rates[in_vram] < frontier]] -= _PAYING_LEAD
+                rates[[swap.outgoing for swap in reads]] = -np.inf
+            swaps += _trades(rates, in_ram, in_vram, _PAYING_LEAD)
+        self._windows, self._lost[:] = 0, False
         return swaps
 
 
-def _trades(rates: NDArray[np.float32], rising: NDArray[np.intp], held: NDArray[np.intp], lead: float, most: int) -> list[Swap]:
+def _trades(rates: NDArray[np.float32], rising: NDArray[np.intp], held: NDArray[np.intp], lead: float) -> list[Swap]:
     """The likeliest of `rising` for the least likely of `held`, while they lead by enough."""
-    if not (count := min(most, len(rising), len(held))):
+    if not (count := min(_MOST_MOVES, len(rising), len(held))):
         return []
     rising, held = _least(-rates[rising], rising, count), _least(rates[held], held, count)
     pays = rates[rising] > rates[held] + lead
