@@ -43,7 +43,9 @@ class Follow:
             if (in_ram := np.flatnonzero(kind & (flat == Tier.RAM))).size:
                 swaps += _trades(forecast, read[kind[read]], in_ram, 0)
             else:  # with no RAM to pass through, keeping costs one transfer
-                swaps += _trades(forecast, read[kind[read]], np.flatnonzero(kind & (flat == Tier.VRAM)), _PAYING_LEAD / 2)
+                swaps += _trades(
+                    forecast, read[kind[read]], np.flatnonzero(kind & (flat == Tier.VRAM)), _PAYING_LEAD / 2
+                )
         return swaps
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
@@ -53,7 +55,9 @@ class Follow:
         rates, swaps = self._rates.blend(), list[Swap]()
         for kind in self._kinds:
             in_vram, in_ram, on_file = (np.flatnonzero(kind & (tiers.ravel() == tier)) for tier in Tier)
-            swaps += (reads := _trades(rates, on_file[self._lost[on_file]], in_ram if in_ram.size else in_vram, _PAYING_LEAD))
+            swaps += (
+                reads := _trades(rates, on_file[self._lost[on_file]], in_ram if in_ram.size else in_vram, _PAYING_LEAD)
+            )
             if in_ram.size and on_file.size:
                 # In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
                 frontier = np.partition(rates[in_ram], len(in_ram) // _DOOMED)[len(in_ram) // _DOOMED]

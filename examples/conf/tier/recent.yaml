@@ -1,0 +1,2 @@
+_target_: recent.MostRecent
+most: 16

@@ -1,0 +1,154 @@
+"""One recorded run, a replay that prunes the placements, live rounds for the rest, and fresh rounds for the claim."""
+
+import itertools
+import logging
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from strata.errors import StrataError
+from strata.runner import replaying
+from strata.runner.compose import SweepRequest, compose_request
+from strata.runner.findings import ArmFindings, Findings
+from strata.runner.overrides import choices_of, is_sweep_key, quoted
+from strata.runner.results import Result
+from strata.runner.sweep import run_sweep
+from strata.runner.tune.space import Choice, factors, placements
+from strata.runner.tune.winner import write_experiment
+
+_log = logging.getLogger(__name__)
+_SEARCH_SHARE, _SEARCH_ROUNDS = 0.45, 2  # of the time left after the recording
+_FINAL_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 3, 12
+_FEWEST_TOKENS = 24  # of a request that is cut short to fit the budget
+_CLOSE, _WORTHWHILE = 0.97, 1.02  # of the best estimate, to be tried live; a ratio, to be taken
+_MARGIN, _SWEEP_S = 0.85, 10  # the share of the time that is planned, and what a sweep takes beside its processes
+
+
+def tune(request: SweepRequest, config_dir: Path | None) -> bool:
+    """True if the last sweep, which sets the winner against the defaults, is complete."""
+    if len(request.arms) > 1 or request.launcher or request.resume or not request.arms[0].is_timed:
+        raise StrataError(
+            "tune searches from one arm, live on this machine. Drop the sweep, launcher, resume or replay."
+        )
+    if "repeats" in request.sweep_keys:
+        _log.warning("repeats has no effect: tune.minutes sets the rounds.")
+    return _Search(request, config_dir).run()
+
+
+class _Search:
+    def __init__(self, request: SweepRequest, config_dir: Path | None) -> None:
+        self._deadline = time.monotonic() + 60 * request.sweep_keys["tune.minutes"]
+        self._config_dir, self._tokens = config_dir, request.arms[0].config["workload"]["max_tokens"]
+        self._given = {key: value for key, [value] in choices_of(request.overrides).items() if key != "repeats"}
+
+    def run(self) -> bool:
+        _log.info("Tuning, 1 of 3: recording the workload with the default settings.")
+        recording = self._sweep([()], 1, "trace=true")
+        if not recording.arms[0].finished or not recording.arms[0].metrics["decode_tokens"]:
+            raise StrataError("tune needs a first run that finishes and decodes some tokens.")
+        self._sample: Result = recording.arms[0].finished[0]
+        winner = self._search(recording.arms[0], self._prune(recording))
+
+        if not winner:
+            self._write(recording.folder, winner, "No setting that was tried beat the defaults.")
+            return True
+        rounds, tokens = self._fit(2, _FINAL_ROUNDS, self._left_s(), _FEWEST_ROUNDS)
+        _log.info(f"Tuning, 3 of 3: {rounds} fresh rounds of {_name(winner)} against the defaults.")
+        final = self._sweep([(), winner], rounds, f"workload.max_tokens={tokens}", quiet=False)
+        found = final.comparisons[1]
+        if found.ratio is None or found.interval is None:
+            raise StrataError(f"The rounds that were to confirm {_name(winner)} failed. See {final.folder}.")
+        claim = (
+            f"{_name(winner)} decodes at {found.ratio:.2f}x the defaults{final.arms[1].marks} (95%: {found.interval[0]:.2f} "
+            f"to {found.interval[1]:.2f}, {found.verdict}; {found.rounds_paired} rounds, up to {tokens} tokens a request)."
+        )
+        slower = found.verdict == "slower"
+        self._write(final.folder, () if slower else winner, claim + " The defaults stay." * slower)
+        return not final.failures
+
+    def _prune(self, recording: Findings) -> list[Choice]:
+        """The placement with the best estimate, and one more if it comes close."""
+        job, [trace] = recording.arms[0].job, recording.folder.glob("*.trace.npz")
+        assert job
+        if sum(bool(self._sample.metrics[tier]) for tier in ("vram_slots", "ram_experts", "file_experts")) == 1:
+            return [()]  # one tier holds every expert
+        replay = replace(job, trace_path=str(trace), model_stamp=replaying.stamp_of(trace))
+        speeds = {}
+        for choice in placements(set(self._given)):
+            tier = self._request([choice], 1).arms[0].config["tier"]
+            metrics = replaying.run_job(replace(replay, tier=tier))["metrics"]
+            speeds[choice] = metrics["estimated_tok_s"]
+            _log.info(
+                f"  replay of {_name(choice)}: {metrics['file_reads_per_token']:.1f} reads per token, "
+                f"an estimated {speeds[choice]:.1f} tok/s"
+            )
+        best = sorted(speeds, key=speeds.__getitem__, reverse=True)[:2]
+        return [choice for choice in best if speeds[choice] >= _CLOSE * speeds[best[0]]]
+
+    def _search(self, recorded: ArmFindings, placements: list[Choice]) -> Choice:
+        """Each choice is tried alone, on top of the best placement. The winner has the best of each factor."""
+        assert recorded.job
+        base, budget_s = placements[0], _SEARCH_SHARE * self._left_s()
+        by_factor = {"tier": placements[1:]} | factors(recorded.job, recorded.metrics, base, set(self._given))
+        in_turn = itertools.zip_longest(*([(name, choice) for choice in each] for name, each in by_factor.items()))
+        affordable = int(budget_s / _SEARCH_ROUNDS / self._process_s(min(_FEWEST_TOKENS, self._tokens))) - 1
+        wanted = [trial for trial in itertools.chain(*in_turn) if trial]
+        if untried := wanted[max(affordable, 0) :]:
+            _log.warning(f"tune.minutes leaves no time for: {'; '.join(_name(choice) for _, choice in untried)}.")
+        if not (trials := wanted[: max(affordable, 0)]):
+            return base
+
+        arms = [base, *(choice if factor == "tier" else base + choice for factor, choice in trials)]
+        rounds, tokens = self._fit(len(arms), _SEARCH_ROUNDS, budget_s, _SEARCH_ROUNDS)
+        _log.info(f"Tuning, 2 of 3: {rounds} live rounds of {len(arms)} candidates, up to {tokens} tokens a request.")
+        found = self._sweep(arms, rounds, f"workload.max_tokens={tokens}").comparisons[1:]
+        taken = {"tier": base}
+        for (factor, choice), comparison in sorted(
+            zip(trials, found, strict=True), key=lambda each: each[1].ratio or 0
+        ):
+            _log.info(f"  {_name(choice)}: " + (f"{comparison.ratio:.2f}x" if comparison.ratio else "failed"))
+            if (comparison.ratio or 0) >= _WORTHWHILE:
+                taken[factor] = choice
+        return tuple(itertools.chain(*taken.values()))
+
+    def _left_s(self) -> float:
+        return _MARGIN * (self._deadline - time.monotonic()) - _SWEEP_S
+
+    def _process_s(self, tokens: int) -> float:
+        """As the recording took, but with at most this many tokens a request."""
+        metrics = self._sample.metrics
+        cut = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
+        return self._sample.ended - self._sample.started - cut / metrics["decode_tok_s"]
+
+    def _fit(self, arms: int, wanted: int, budget_s: float, fewest: int) -> tuple[int, int]:
+        """Rounds and tokens. Answers are cut short to reach the wanted rounds, and then rounds are dropped."""
+        tokens = self._tokens
+        while tokens > _FEWEST_TOKENS and arms * wanted * self._process_s(tokens) > budget_s:
+            tokens = max(_FEWEST_TOKENS, tokens * 7 // 8)
+        rounds = int(budget_s / arms / self._process_s(tokens))
+        if rounds < fewest:
+            _log.warning(f"tune.minutes is too short for {fewest} rounds, so it will be overrun.")
+        return min(max(rounds, fewest), _MOST_ROUNDS), tokens
+
+    def _request(self, choices: list[Choice], rounds: int, *overrides: str) -> SweepRequest:
+        arms = ",".join(f"{{name:{quoted(_name(each))},overrides:[{','.join(map(quoted, each))}]}}" for each in choices)
+        own = {override.partition("=")[0]: override for override in (*overrides, f"arms=[{arms}]", f"repeats={rounds}")}
+        return compose_request(list((self._given | own).values()), True, self._config_dir)
+
+    def _sweep(self, choices: list[Choice], rounds: int, *overrides: str, quiet: bool = True) -> Findings:
+        return run_sweep(self._request(choices, rounds, *overrides), quiet).findings
+
+    def _write(self, folder: Path, winner: Choice, claim: str) -> None:
+        kept = [value for key, value in self._given.items() if key != "experiment" and not is_sweep_key(key)]
+        path = folder / "experiment" / "tuned.yaml"
+        write_experiment(path, [*kept, *winner], claim, self._config_dir)
+        print(
+            f"\n{claim}\nConfig:  {path}\nUse it:  strata-run --config-dir {shlex.quote(str(folder))} +experiment=tuned"
+        )
+        if self._config_dir:
+            print(f"It may need your own groups: copy it into {self._config_dir / 'experiment'} then.")
+
+
+def _name(choice: Choice) -> str:
+    return " ".join(override.lstrip("+") for override in choice) or "defaults"
