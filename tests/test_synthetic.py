@@ -231,7 +231,7 @@ def test_the_full_mtp_head_has_the_real_ones_bytes():
 
 @pytest.mark.parametrize("settings", [CPU, pytest.param(CUDA, marks=needs_gpu)], ids=["cpu", "cuda"])
 def test_drafts_are_accepted_as_stated_and_improbable_ones_are_not(shallow, settings):
-    with drafting(shallow, settings=settings) as model:
+    with drafting(shallow, settings=replace(settings, threads=1)) as model:
         for sampler, stated in [(Sampler(), 0.74), (Sampler(0.7, 0.8, 20), 0.54)]:
             drafts = speculate(model, script_of(Pack(shallow)).prompt(0, 1, 8, "text"), sampler, 3, 200)
             assert drafts["accepted"].mean() == pytest.approx(stated, abs=0.08)
