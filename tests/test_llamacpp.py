@@ -197,6 +197,16 @@ def test_flags_that_fail_lose_their_trial_and_trials_run_once(job, capfd):
         fastest(build, job, common_flags(build, job), [bad, worse], [])
 
 
+def test_a_prompt_chunk_that_does_not_fit_shrinks_with_a_warning(job, monkeypatch):
+    def trial(build, job, flags):
+        return 30.0 if int(flags["--ubatch-size"]) <= 2048 else "out of memory"
+
+    monkeypatch.setattr("strata.runner.llamacpp.trials._trial", trial)
+    job, build = replace(job, settings=replace(job.settings, chunk=8192)), replace(NEW, program=Path(sys.executable))
+    chosen, _ = fastest(build, job, common_flags(build, job), [Candidate({}, [])], [])
+    assert chosen.flags == {"--ubatch-size": "2048"} and "8,192 tokens, so it has 2,048" in chosen.warnings[0]
+
+
 @needs_llamacpp
 def test_a_server_that_dies_gives_its_cause(job):
     with Server(PROGRAM, common_flags(probe(PROGRAM.parent), job)) as server:

@@ -96,6 +96,8 @@ def test_the_table_has_each_arm_against_its_own_baseline(study):
     assert (table[2]["KL"], table[2]["top-1"], table[1]["KL"]) == ("0.0123", "96.2%", "-")
     assert ["(lossy)" in row["arm"] for row in table] == [False, False, True, False, False, False]
     assert all("(synthetic)" in row["arm"] for row in table)
+    prefill = page.rows[page.rows.index(["arm", "prompt tok/s", "ratio", "95% interval", "first token ms"]) + 4]
+    assert prefill[2:4] == [table[2]["ratio"], table[2]["95% interval"]]  # these prompts are as much faster
     assert [row[1:] for row in markdown_of(findings).rows[1:]] == [row[1:] for row in rows if len(row) > 1]
 
 

@@ -22,7 +22,7 @@ def show_summary(findings: Findings) -> None:
         shown.append(tables.verdicts(findings))
     for table in shown:
         if table.rows and table.headers:
-            console.print(_rich(table))
+            console.print(_rich(table, comma=", " if terminal.is_terminal else ","))
     for warning in findings.warnings:
         console.print(Text(f"Warning: {one_line(warning)}"), soft_wrap=True)
 
@@ -52,13 +52,15 @@ def as_markdown(findings: Findings) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _rich(table: Table) -> RichTable:
+def _rich(table: Table, comma: str) -> RichTable:
+    """A space in `comma` lets a long name break between its overrides."""
     drawn = RichTable(box=box.SIMPLE_HEAD, collapse_padding=True)
     drawn.add_column("arm", overflow="fold")
     for header in table.headers:
         drawn.add_column(header, justify="left" if header in tables.WORDS else "right", overflow="fold")
     for row, above in zip(table.rows, [None, *table.rows], strict=False):
-        drawn.add_row(Text("" if above and above.arm is row.arm else row.arm.label), *map(Text, row.cells))
+        name = one_line(row.arm.name).replace(",", comma) + row.arm.marks
+        drawn.add_row(Text("" if above and above.arm is row.arm else name), *map(Text, row.cells))
     return drawn
 
 

@@ -36,8 +36,7 @@ def _metric(name: str) -> Callable[[ArmFindings], str]:
     return lambda arm: figure(arm.metrics.get(name))
 
 
-def _interval(arm: ArmFindings) -> str:
-    interval = arm.comparison.interval
+def _interval(arm: ArmFindings, interval: tuple[float, float] | None) -> str:
     return f"{interval[0]:.3f}–{interval[1]:.3f}" if interval and not arm.is_baseline else ABSENT
 
 
@@ -73,7 +72,7 @@ _REQUEST_METRICS = {
 }
 _VERDICT: Columns = {
     "ratio": lambda arm: figure(arm.comparison.ratio, ".3f", "x"),
-    "95% interval": _interval,
+    "95% interval": lambda arm: _interval(arm, arm.comparison.interval),
     "verdict": lambda arm: arm.verdict or ABSENT,
     "answers": _answers,
     "KL": lambda arm: figure(arm.comparison.kl_divergence, ".3g"),
@@ -91,6 +90,16 @@ def verdicts(findings: Findings) -> Table:
 
 def overview(findings: Findings) -> Table:
     return _by_arm(findings, _DECODE | (_VERDICT if len(findings.arms) > 1 else {}) | _COSTS)
+
+
+def prompt_speeds(findings: Findings) -> Table:
+    columns: Columns = {
+        "prompt tok/s": _metric("prompt_tok_s"),
+        "ratio": lambda arm: figure(arm.comparison.prompt_ratio, ".3f", "x"),
+        "95% interval": lambda arm: _interval(arm, arm.comparison.prompt_interval),
+        "first token ms": _metric("first_token_ms"),
+    }
+    return _by_arm(findings, columns)
 
 
 def by_request(findings: Findings) -> Table:
@@ -152,7 +161,8 @@ def setup(findings: Findings) -> list[tuple[str, str]]:
         if job.prompts
     )
     lines: dict[str, Iterable[str]] = {
-        "Model": (Path(job.model_path).name + " (synthetic)" * job.synthetic for job in jobs),
+        "Model": (Path(job.model_path).name + " (synthetic)" * job.synthetic for job in jobs if job.model_path),
+        "Trace": (Path(job.trace_path).name + " (synthetic)" * job.synthetic for job in jobs if job.trace_path),
         "Workload": workloads,
         "Machine": map(_hardware, hosts),
         "Ran on": (f"{job.settings.device}, {_count(job.settings.threads, 'thread')}" for job in jobs),

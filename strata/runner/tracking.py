@@ -267,6 +267,11 @@ class Tracker:
 
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        if self._uri.startswith(("postgresql", "mysql", "mssql")):
+            import sqlalchemy
+
+            # MLflow would wait minutes for a database that is down, and has no setting for that.
+            sqlalchemy.create_engine(self._uri, poolclass=sqlalchemy.NullPool).connect().close()
         with FileLock(self._runs / "mlflow.db.lock"):  # the first to come creates the schema
             return MlflowClient(self._uri)
 

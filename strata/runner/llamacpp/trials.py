@@ -14,6 +14,7 @@ from strata.runner.llamacpp.server import Server
 from strata.runner.method.page_cache import evict
 
 FORMAT = 1
+_SMALLER_BATCHES = (2048, 512)  # tokens, for when its buffers for strata's prompt chunk do not fit the GPU
 _TOKENS, _PASSES = 48, 3  # the first pass fills the caches
 
 
@@ -21,26 +22,34 @@ def fastest(
     build: Build, job: Job, common: Flags, candidates: list[Candidate], files: list[Path]
 ) -> tuple[Candidate, str]:
     """The one that decodes fastest, and why. `files` are the model's."""
-    if len(candidates) == 1:
+    batches = [job.settings.chunk, *(size for size in _SMALLER_BATCHES if size < job.settings.chunk)]
+    if len(candidates) == len(batches) == 1:
         return candidates[0], "No other flags suit these budgets."
 
     def try_all(path: Path) -> None:
-        outcomes = [_trial(build, job, common | candidate.flags) for candidate in candidates]
-        evict(files)  # the timed load is to start as cold as any other
-        if all(isinstance(outcome, str) for outcome in outcomes):
-            raise StrataError(str(outcomes[-1]))
-        path.write_text(json.dumps(outcomes))
+        for batch in batches:
+            outcomes = [_trial(build, job, common | each.flags | {"--ubatch-size": str(batch)}) for each in candidates]
+            if any(speeds := [0 if isinstance(outcome, str) else outcome for outcome in outcomes]):
+                path.write_text(json.dumps({"batch": batch, "speeds": speeds}))
+                evict(files)  # the timed load is to start as cold as any other
+                return
+        raise StrataError(str(outcomes[-1]))
 
     machine = [job.host.get(fact) for fact in ("name", "cpu", "gpu")]
     facts = [build.version, str(build.program), build.program.stat().st_mtime_ns, job.model_stamp, machine, common]
     key = json.dumps([*facts, [candidate.flags for candidate in candidates], max(map(len, job.prompts.values()))])
     path = cached(f"llamacpp-v{FORMAT}/{hashlib.sha256(key.encode()).hexdigest()[:24]}.json", try_all)
-    speeds = [0.0 if isinstance(outcome, str) else outcome for outcome in json.loads(path.read_text())]
+    stored = json.loads(path.read_text())
+    batch, speeds = stored["batch"], stored["speeds"]
+    best = candidates[speeds.index(max(speeds))]
+    if batch < job.settings.chunk:
+        warning = f"llama.cpp cannot run with a prompt chunk of {job.settings.chunk:,} tokens, so it has {batch:,}."
+        best = Candidate(best.flags | {"--ubatch-size": str(batch)}, [*best.warnings, warning])
     trials = (
         f"{' '.join(words(candidate.flags))} ({f'{speed:.1f} tok/s' if speed else 'failed'})"
         for candidate, speed in zip(candidates, speeds, strict=True)
     )
-    return candidates[speeds.index(max(speeds))], f"The fastest of: {'; '.join(trials)}."
+    return best, f"The fastest of: {'; '.join(trials)}."
 
 
 def _trial(build: Build, job: Job, flags: Flags) -> float | str:
