@@ -9,21 +9,36 @@ _EXAMPLES = """\
 examples:
   strata-run                                  generate with the default model
   strata-run pack.path=model.gguf memory.ram=24GiB
-  strata-run -m STRATA_RAM_ADAPT=0,8 memory.vram=10% memory.ram=65%
-  strata-run resume=runs/<sweep>              run what that sweep still lacks
+  strata-run -m STRATA_RAM_ADAPT=0,8 memory.vram=10% memory.ram=65% repeats=auto
+  strata-run -m +experiment=ram_adapt
+  strata-run resume=runs/<sweep>              run and upload what that sweep still lacks
   mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
 
 groups:
-  pack=granite|flash_next|synthetic   tier=adaptive|static   workload=languages
+  pack=granite|flash_next|synthetic           engine=strata|replay|llamacpp
+  tier=adaptive|static|lru|optimal            lookahead=auto|always|none|foresight
+  workload=languages|briefs|prefectures       speculation=none|lookup|mtp
+  +experiment=ram_adapt|lookahead             hydra/launcher=ray|submitit_slurm|submitit_local
 
-common keys (--cfg job prints them all):
+common keys (--cfg job prints all of an arm's):
   pack.path                 a GGUF file, a folder, a Hugging Face id or hf://owner/repo/file.gguf
   pack.size, pack.mix       of the synthetic model: small or full; IQ2_XS or UD-IQ4_XS
   device, threads           auto, cuda, cpu or reference; auto or a count
   memory.vram, memory.ram   budgets for experts: auto, 0, 24GiB, 1690slots or 65%
+  kv.max_context, kv.dtype  tokens; f16 or int8 (lossy)
   STRATA_RAM_ADAPT          the most experts to move from the file into RAM per window
+  STRATA_ROUTE_TAIL_SKIP    skip experts from this rank on if they are outside VRAM (lossy)
   workload.path             your own requests, as JSON Lines
-  workload.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k, repeats
+  workload.replay           true: every arm emits the baseline's tokens
+  trace                     true: save the routing, for engine=replay engine.trace=<file>
+  workload.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k
+
+keys of a sweep:
+  repeats                   rounds, or auto: until compare.width (0.04) or compare.minutes (30)
+  arms                      [a,b]: only these of an experiment's arms
+  compare.within            a key; each of its values has a baseline of its own
+  compare.score_tokens      on which a lossy arm's KL divergence is measured (512); 0 for none
+  timeout, runs             seconds for one process (3600 in a sweep); the output folder
 """
 
 

@@ -18,7 +18,7 @@ from strata.runner.compose import compose_request
 from strata.runner.sweep import run_sweep
 
 FAULTY = ["tier=static", "tier._target_=tests.faulty.Faulty"]
-_PYTHONPATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+PYTHONPATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
 class Command:
@@ -30,7 +30,7 @@ class Command:
         return subprocess.Popen(
             [*COMMAND, *(self.defaults if defaults else []), *arguments],
             cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": _PYTHONPATH, **environment},
+            env={**os.environ, "PYTHONPATH": PYTHONPATH, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -64,7 +64,7 @@ class Command:
     def here(self, *arguments, defaults=True):
         """The parent's part in this process, which saves importing MLflow and matplotlib. The children are real."""
         overrides = [*(self.defaults if defaults else []), *(each for each in arguments if each != "-m")]
-        with contextlib.chdir(self.folder), env_override({"PYTHONPATH": _PYTHONPATH}):
+        with contextlib.chdir(self.folder), env_override({"PYTHONPATH": PYTHONPATH}):
             self.is_complete = run_sweep(compose_request(overrides, "-m" in arguments)).is_complete
         return self
 

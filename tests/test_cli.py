@@ -11,6 +11,7 @@ import pytest
 from benchmarks.random_model import Shape
 from strata.engine.machine import Machine
 from strata.errors import StrataError
+from strata.paths import shipped
 from strata.runner.compose import compose_request
 from strata.runner.prepare import prepare
 from tests.command import Command
@@ -182,6 +183,12 @@ def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, mix
         strata_run.here(*arguments.split())
     [line] = str(refusal.value).splitlines()
     assert message in line and not (tmp_path / "runs").exists()
+
+
+def test_the_help_lists_every_shipped_choice(strata_run):
+    listed = dict(re.findall(r"(\w+)=(\w+(?:\|\w+)+)", strata_run("--help").out))
+    for group in (path for path in shipped("conf").iterdir() if path.is_dir()):
+        assert set(listed[group.name].split("|")) == {path.stem for path in group.glob("*.yaml")}
 
 
 def test_a_refusal_is_one_line_on_the_terminal(strata_run):

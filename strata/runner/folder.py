@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -15,9 +16,10 @@ from strata.paths import replacing
 from strata.runner.compose import Arm
 from strata.runner.job import Job
 from strata.runner.results import Result, append_result, recover_results, write_run_ids
-from strata.runner.sweep_keys import CompareKeys, SweepKeys
+from strata.runner.sweep_keys import CompareKeys
 
 FORMAT = 1
+_TIMEOUT_OF_A_SWEEP_S = 3600
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Sweep:
     mlflow_run_id: str | None = None
     fidelity: dict[str, dict[str, Any]] = field(default_factory=dict)  # by lossy arm
     auto: bool = False  # repeats=auto: `rounds` grows
-    timeout: float = SweepKeys.timeout
+    timeout: float | None = None
     compare: CompareKeys = field(default_factory=CompareKeys)
     # Each invocation finds these anew.
     refusals: dict[str, str] = field(default_factory=dict)  # why an arm has no job
@@ -39,6 +41,11 @@ class Sweep:
     @property
     def is_one_process(self) -> bool:
         return len(self.arms) * self.rounds == 1
+
+    @property
+    def timeout_s(self) -> float:
+        """A plain run holds up no other arm, so it may take as long as it needs."""
+        return self.timeout or (math.inf if self.is_one_process else _TIMEOUT_OF_A_SWEEP_S)
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if other.within == arm.within)

@@ -12,7 +12,7 @@ from strata.paths import user_path
 from strata.runner.sweep_keys import SWEEP_KEYS
 
 _HYDRA_KEYS = ("hydra.job.env_set", "hydra.searchpath", "hydra.mode")  # the others would have no effect
-_PATH_KEYS = ("pack.path", "pack.profile", "workload.path", "speculation.path", "engine.bin", "resume", "runs")
+_PATH_KEY = re.compile(r".*\.path|pack\.(save_)?profile|engine\.(bin|trace)|resume|runs")
 
 
 def choices_of(overrides: list[str]) -> dict[str, list[str]]:
@@ -81,7 +81,7 @@ def _parse(text: str) -> Override:
     try:
         return parser.parse_overrides([text])[0]
     except HydraException as error:
-        if equals and key in _PATH_KEYS:
+        if equals and _PATH_KEY.fullmatch(key):
             # Hydra wants quotes around a path in another script, say.
             paths = [value] if user_path(value).exists() else value.split(",")
             return parser.parse_overrides([f"{key}={','.join(map(quoted, paths))}"])[0]

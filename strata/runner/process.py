@@ -17,8 +17,13 @@ from typing import Any
 
 from strata.runner.compose import Arm
 from strata.runner.job import Job
+from strata.runner.prompt_bar import TERMINAL_VARIABLE
 
 LOG = "stderr.log"
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy's BLAS would start threads that spin beside the pool's
+    "PYTHONFAULTHANDLER": "1",  # a crash leaves a traceback in the log
+}
 _LOOK_EVERY_S = 1.0
 _LAST_WORDS_S = 2.0
 
@@ -40,14 +45,14 @@ def run_process(module: str, arm: Arm, job: Job, folder: Path, limits: Limits, s
     """`module` reads job.json in `folder`, and writes outcome.json there."""
     (folder / "job.json").write_text(json.dumps(asdict(job)))
     oom_kills = _oom_kills()
-    with (folder / LOG).open("wb") as log:
+    with (folder / LOG).open("wb") as log, os.fdopen(os.dup(2), "wb") as terminal:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(folder), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             stdout=None if show_text else subprocess.DEVNULL,
             stderr=log,
-            # NumPy's BLAS would start threads that spin beside the pool's.
-            env={"OPENBLAS_NUM_THREADS": "1", "PYTHONFAULTHANDLER": "1", **os.environ, **arm.environment},
+            pass_fds=[terminal.fileno()],
+            env={**_ENVIRONMENT, **os.environ, **arm.environment, TERMINAL_VARIABLE: str(terminal.fileno())},
             start_new_session=True,  # Ctrl-C reaches the parent alone, which ends the child and records that
         )
     try:
@@ -62,7 +67,7 @@ def run_process(module: str, arm: Arm, job: Job, folder: Path, limits: Limits, s
         child.wait()
 
     if not in_time:
-        cause = f"The process was still running after timeout={limits.timeout_s:g} seconds, and was ended."
+        cause = f"The process was ended after timeout={limits.timeout_s:g} seconds. Raise that if it did not hang."
     elif child.returncode == -signal.SIGKILL and _oom_kills() > oom_kills:
         cause = "The kernel ended the process for lack of memory (signal 9). Lower memory.ram."
     elif child.returncode or not (folder / "outcome.json").exists():

@@ -23,6 +23,7 @@ from strata.runner.progress import Progress
 from strata.runner.results import Result
 from strata.runner.rounds import Round, run_round, settled
 from strata.runner.sweep_keys import SweepKeys
+from strata.runner.tracing import publish_profiles
 from strata.runner.tracking import Tracker
 from strata.runner.untimed.passes import with_untimed_passes
 from strata.terminal import holding_interrupts
@@ -65,6 +66,7 @@ def run_sweep(request: SweepRequest, quiet: bool = False) -> Outcome:
                 findings = runner.close(status)
                 if not quiet:
                     _show(findings, status, tracker, request)
+                publish_profiles(folder.path)
     return Outcome(status == "ok", findings)
 
 
@@ -121,7 +123,8 @@ def _show(findings: Findings, status: str, tracker: Tracker, request: SweepReque
         print(f"Report:  {path / 'report.html'}")
     print(f"MLflow:  {uri if uri.startswith('http') else f'mlflow ui --backend-store-uri {shlex.quote(uri)}'}")
     if status != "ok" or tracker.is_behind:
-        command = ["strata-run", f"resume={path}", *(request.launcher.overrides if request.launcher else [])]
+        launcher = request.launcher.overrides if request.launcher and status != "ok" else []
+        command = ["strata-run", f"resume={path}", *launcher]
         print(f"{'Upload' if status == 'ok' else 'Resume'}:  {shlex.join(command)}")
 
 
@@ -138,11 +141,11 @@ class _ThisMachine:
         self._folder = folder
 
     def plan(self, sweep: Sweep) -> Sweep:
-        return with_untimed_passes(sweep, self._folder, Limits(sweep.timeout))
+        return with_untimed_passes(sweep, self._folder, Limits(sweep.timeout_s))
 
     def run(self, sweep: Sweep, rounds: list[Round], take: Callable[[Result], None]) -> None:
         for due in rounds:
-            for result in run_round(sweep, due, self._folder, Limits(sweep.timeout)):
+            for result in run_round(sweep, due, self._folder, Limits(sweep.timeout_s)):
                 take(result)
 
 

@@ -21,7 +21,7 @@ class SweepKeys:
     repeats: str | None = None
     resume: str | None = None
     runs: str = "runs"
-    timeout: float = 3600  # seconds, for one process
+    timeout: float | None = None  # seconds, for one process
     arms: list[Any] = field(default_factory=list)  # {name, overrides}, or the name of one that a config file defines
     compare: CompareKeys = field(default_factory=CompareKeys)
 
@@ -36,7 +36,7 @@ def check_sweep_keys(keys: SweepKeys) -> None:
         raise StrataError(f"repeats is {repeats}; it must be auto, or a whole number from 1 to {_MAX_ROUNDS:,}.")
     positive = {"timeout": keys.timeout, "compare.width": compare.width, "compare.minutes": compare.minutes}
     for key, value in positive.items():
-        if not 0 < value < math.inf:
+        if value is not None and not 0 < value < math.inf:
             raise StrataError(f"{key} is {value:g}; it must be a finite number above 0.")
     if compare.score_tokens < 0:
         raise StrataError(f"compare.score_tokens is {compare.score_tokens}; it must be a count, or 0 for no scoring.")

@@ -26,13 +26,13 @@ class Worker:
 
     def plan(self) -> Sweep:
         with self._host() as sweep:
-            return with_untimed_passes(sweep, self.folder, Limits(sweep.timeout, self.inbox.is_closed))
+            return with_untimed_passes(sweep, self.folder, Limits(sweep.timeout_s, self.inbox.is_closed))
 
     def run(self, due: Round) -> list[Result]:
         """Posts each result as it comes. They are returned too, since a network file system may lag."""
         results = []
         with self._host() as sweep:
-            for result in run_round(sweep, due, self.folder, Limits(sweep.timeout, self.inbox.is_closed)):
+            for result in run_round(sweep, due, self.folder, Limits(sweep.timeout_s, self.inbox.is_closed)):
                 self.inbox.post(result)
                 results.append(result)
         return results

@@ -30,6 +30,8 @@ def watching(job: Job, cold: bool) -> Iterator[dict[str, Any]]:
     conditions: dict[str, Any] = {"page_cache": "cold" if cold else "as found", "threads": job.settings.threads}
     if (cached := cached_bytes(files)) is not None:
         conditions["cached_mib"] = cached / 2**20
+        if cold and cached > sum(path.stat().st_size for path in files) / 2:
+            conditions["page_cache"] = "warm"  # the file lives in memory, or another process has it mapped
     with _watching_the_gpu(conditions) if job.settings.device == "cuda" else contextlib.nullcontext():
         start, others, blocks = time.monotonic(), _others_cpu_s(), _blocks_read()
         yield conditions
@@ -38,7 +40,7 @@ def watching(job: Job, cold: bool) -> Iterator[dict[str, Any]]:
 
 
 def _model_files(job: Job) -> list[Path]:
-    return part_paths(Path(job.model_path)) if job.model_path else []
+    return [part for path in (job.model_path, job.speculation.get("path")) if path for part in part_paths(Path(path))]
 
 
 def _others_cpu_s() -> float:

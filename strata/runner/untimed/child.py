@@ -5,18 +5,19 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.engine.engine import Engine
 from strata.errors import StrataError
 from strata.pack.pack import Pack
 from strata.paths import replacing
 from strata.runner.child import open_engine
+from strata.runner.forcing import Forcing
 from strata.runner.job import Job
 from strata.runner.untimed.fidelity import Likeliest, divergence, likeliest
 from strata.runner.untimed.task import KEPT_LOGITS, TASK, Task
@@ -25,41 +26,38 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_pass(job: Job, task: Task, folder: Path) -> dict[str, Any]:
-    requests = [(prompt, seed) for prompt in job.prompts.values() for seed in job.seeds]
-    quotas = [len(range(index, task.score_tokens, len(requests))) for index in range(len(requests))]
-    pack = Pack(Path(job.model_path))
-    end_ids = () if job.ignore_eos else pack.tokenizer.end_ids
+    pack, answers = Pack(Path(job.model_path)), []
     tally = _Comparer(Path(task.reference)) if task.reference else _Keeper(folder / KEPT_LOGITS)
-    answers: list[list[int]] = [[] for _ in requests]
     with open_engine(job, pack) as engine:
         if job.warmup_tokens:  # it moves experts, and what tail skip drops depends on where they are
-            list(engine.generate(requests[0][0], job.warmup_tokens, job.sampler, job.seeds[0]))
-        for index, ((prompt, seed), quota) in enumerate(zip(requests, quotas, strict=True)):
-            answer = answers[index]
-            if not (task.whole or quota):
-                continue
-            for token, logits in _decode(engine, job, prompt, seed, job.forced[index] if job.forced else None, end_ids):
-                if 0 < len(answer) <= quota:  # the first token is the prompt's work, and not decode's
-                    tally.add(logits)
-                answer.append(token)
-                if not task.whole and len(answer) > quota:
-                    break
+            list(engine.generate(next(iter(job.prompts.values())), job.warmup_tokens, job.sampler, job.seeds[0]))
+            engine.forget()
+        for index, (name, seed) in enumerate(job.requests):
+            prompt, forced = job.prompts[name], tuple(job.forced[index] if job.forced else ())
+            quota = len(range(index, task.score_tokens, len(job.requests)))
+            count = len(forced) or job.max_tokens
+            if not task.whole:
+                count = min(count, quota and quota + 1)
+            sampler = _Scoring(
+                **asdict(job.sampler), tokens=forced, first_position=len(prompt), quota=quota, score=tally.add
+            )
+            end_ids = () if job.ignore_eos or forced else pack.tokenizer.end_ids
+            answers.append(list(engine.generate(prompt, count, sampler, seed, end_ids)) if count else [])
     return {"answers": answers, **tally.close()}
 
 
-def _decode(
-    engine: Engine, job: Job, prompt: list[int], seed: int, forced: list[int] | None, end_ids: Collection[int]
-) -> Iterator[tuple[int, NDArray[np.float32]]]:
-    """Each token of an answer, with the logits before it."""
-    engine.position = 0
-    logits = engine.prefill(prompt)
-    for count in range(1, job.max_tokens + 1):
-        token = forced[count - 1] if forced else job.sampler.pick(logits, seed, engine.position)
-        yield token, logits
-        if count == len(forced) if forced else count == job.max_tokens or token in end_ids:
-            return
-        [logits] = engine.window([token])
-        engine.commit(1)
+@dataclass(frozen=True, kw_only=True)
+class _Scoring(Forcing):
+    """Sees the logits behind each token, from the same windows as in a timed run."""
+
+    quota: int
+    score: Callable[[NDArray[np.float32]], None]
+
+    def pick(self, logits: NDArray[np.float32], seed: int, position: int) -> int:
+        token = super().pick(logits, seed, position)
+        if 0 < position - self.first_position <= self.quota:  # the first token is the prompt's work, and not decode's
+            self.score(logits)
+        return token
 
 
 class _Keeper:
@@ -86,8 +84,6 @@ class _Comparer:
     def add(self, logits: NDArray[np.float32]) -> None:
         if logits.size != self._vocabulary:
             raise StrataError(f"Its vocabulary has {logits.size:,} tokens, and the other's {self._vocabulary:,}.")
-        if not np.isfinite(logits).all():
-            raise StrataError("Its logits are not finite.")
         reference = next(self._references)
         self._scores.append((divergence(reference, logits), logits.argmax() == reference.ids[0]))
 

@@ -1,0 +1,137 @@
+"""Order, statistics and conditions."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from strata.engine.settings import Settings
+from strata.runner.comparison import compare
+from strata.runner.method.conditions import watching
+from strata.runner.method.confounds import confounds
+from strata.runner.method.order import round_order
+from strata.runner.method.page_cache import cached_bytes
+from strata.runner.method.ratio import FIRST_ROUNDS, more_rounds, paired_ratio
+from tests.command import wait_until
+from tests.sweeps import HOST, job_for, results_of, sweep_of
+
+SWEEPS = 2000  # simulated. A rate of 5% then has a standard error of 0.5%.
+
+
+@given(arms=st.integers(1, 9), seed=st.integers(), block=st.integers(0, 3))
+def test_a_block_of_rounds_balances_places_and_neighbours(arms, seed, block):
+    size = 2 * arms if arms % 2 else arms
+    orders = [round_order(arms, repeat, seed) for repeat in range(block * size, (block + 1) * size)]
+    assert round_order(arms, 0, seed) == list(range(arms))
+    assert all(sorted(order) == list(range(arms)) for order in orders)
+    assert [order[::-1] for order in orders[::2]] == orders[1::2]
+    places = Counter(place for order in orders for place in enumerate(order))
+    neighbours = Counter(pair for order in orders for pair in itertools.pairwise(order))
+    assert places == dict.fromkeys(itertools.product(range(arms), repeat=2), size // arms)
+    assert neighbours == dict.fromkeys(itertools.permutations(range(arms), 2), size // arms)
+
+
+def test_the_seed_chooses_the_order():
+    assert len({tuple(round_order(5, 12, seed)) for seed in range(10)}) > 5
+
+
+@given(st.lists(st.tuples(st.floats(1, 100), st.floats(1, 100)), min_size=2, max_size=12))
+def test_the_interval_is_that_of_a_paired_t_test(pairs):
+    pairs = [*pairs, (200.0, 1.0)]  # SciPy wants some spread
+    expected = stats.ttest_rel(*np.log(pairs).T).confidence_interval()
+    assert np.log(paired_ratio(pairs).interval) == pytest.approx(expected)
+
+
+def simulate(random, gain, noise, repeats):
+    """A machine that slows steadily as it warms, wanders, and adds noise of its own to each process."""
+    level, pairs, rounds, seed = 0.0, [], FIRST_ROUNDS if repeats == "auto" else repeats, random.integers(1000)
+    while len(pairs) < rounds:
+        speeds = {}
+        for arm in round_order(2, len(pairs), seed):
+            level += noise * (0.5 * random.standard_normal() - 0.3)
+            speeds[arm] = math.exp(level + noise * random.standard_normal()) * gain**arm
+        pairs.append((speeds[1], speeds[0]))
+        if len(pairs) == rounds and repeats == "auto":
+            rounds += more_rounds(rounds, [paired_ratio(pairs, auto=True).interval], 0.04, affordable=40 - rounds)
+    return paired_ratio(pairs, auto=repeats == "auto"), rounds
+
+
+@pytest.mark.parametrize(
+    ("repeats", "noise"), [(2, 0.03), (4, 0.03), (9, 0.03), ("auto", 0.005), ("auto", 0.02), ("auto", 0.06)]
+)
+def test_verdicts_and_intervals_keep_their_error_rate_under_drift(repeats, noise):
+    random = np.random.default_rng(0)
+    identical = [simulate(random, 1.0, noise, repeats)[0] for _ in range(SWEEPS)]
+    planted = [simulate(random, 1.1, noise, repeats)[0] for _ in range(SWEEPS)]
+    assert np.mean([ratio.verdict != "unclear" for ratio in identical]) <= 0.06
+    assert 0.94 <= np.mean([ratio.interval[0] <= 1.1 <= ratio.interval[1] for ratio in planted]) <= 0.98
+    if repeats == "auto":
+        assert np.mean([ratio.verdict == "faster" for ratio in planted]) > 0.95
+
+
+def test_auto_ends_at_the_target_width_or_at_the_limit():
+    random = np.random.default_rng(0)
+    (_, quiet), (ratio, middling), (_, noisy) = (simulate(random, 1.1, noise, "auto") for noise in (0.001, 0.02, 0.2))
+    assert quiet == 6 < middling < noisy == 40
+    assert ratio.interval[1] / ratio.interval[0] <= 1.04
+
+
+def test_ratios_pair_rounds_of_one_host_within_each_group():
+    sweep = sweep_of(["a", "b", "c", "d"], within=["k=0", "k=0", "k=1", "k=1"])
+    results = results_of(sweep, [10, 11, 40, 20], rounds=5)  # the machine's drift is far larger than b's gain
+    results[1] = replace(results[1], host=HOST | {"name": "other"}, metrics={"decode_tok_s": 999.0})
+    results[5] = replace(results[5], status="failed")
+    results[7] = replace(results[7], answer_hash="other")
+    _, b, c, d = compare(sweep, results)
+    assert (b.baseline_arm, b.verdict, b.rounds, b.rounds_paired, b.same_answer) == ("a", "faster", 4, 3, True)
+    assert (c.verdict, d.baseline_arm, d.verdict, d.same_answer) == ("baseline", "c", "slower", False)
+    assert (b.ratio, d.ratio) == pytest.approx((1.1, 0.5), rel=0.02)
+
+
+def test_a_busy_machine_and_an_unswept_difference_are_warned_about():
+    sweep = sweep_of(["a", "b"])
+    calm = {"threads": 4, "other_cpu_cores": 0.1, "gpu_sm_mhz": 1800, "pin_mode": "bulk"}
+    results = results_of(sweep, [10, 11], conditions=calm)
+    assert confounds(sweep, results) == []
+
+    changed = calm | {"threads": 2, "other_cpu_cores": 1.5, "gpu_sm_mhz": 1200}
+    results[1::2] = [replace(result, conditions=changed) for result in results[1::2]]
+    busy, threads, clock = confounds(sweep, results)
+    assert "up to 1.5 cores during 3 of the 6" in busy
+    assert "thread count, which was not swept: 2 against 4" in threads and "1,200 against 1,800" in clock
+
+    sweep.arms[1] = replace(sweep.arms[1], config=sweep.arms[1].config | {"threads": "2"})
+    assert confounds(sweep, results) == [busy, clock]
+
+
+def test_a_process_starts_cold_and_its_reads_from_the_disk_are_counted(tmp_path):
+    if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("the temporary folder is in memory")
+    model, conditions = tmp_path / "model.gguf", {}
+    model.write_bytes(os.urandom(32 << 20))
+    assert cached_bytes([model]) == 32 << 20
+    for cold in (True, False):
+        with watching(job_for(model_path=str(model)), cold) as conditions[cold]:
+            subprocess.run(["cat", model], stdout=subprocess.DEVNULL, check=True)
+    assert (conditions[True]["cached_mib"], conditions[False]["cached_mib"]) == (0, 32)
+    assert conditions[False]["disk_read_mib"] < 1 < 32 <= conditions[True]["disk_read_mib"]
+
+
+def test_the_gpu_is_read_while_it_works(tmp_path, monkeypatch):
+    readings = "0, 210, 405, 40\n97, 1850, [N/A], 61\n99, 1830, [N/A], 65"
+    script = f"import os, time\nprint({readings!r}, flush=True)\nos.mkdir({str(tmp_path / 'read')!r})\ntime.sleep(300)"
+    (tmp_path / "nvidia-smi").write_text(f"#!{sys.executable}\n{script}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with watching(job_for(model_path="", settings=Settings(device="cuda")), cold=False) as conditions:
+        wait_until((tmp_path / "read").exists)
+    assert {key: conditions[key] for key in conditions if "gpu" in key} == {"gpu_sm_mhz": 1840, "gpu_temperature_c": 63}
