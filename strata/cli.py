@@ -16,7 +16,7 @@ examples:
 
 groups:
   pack=granite|flash_next|synthetic           engine=strata|replay|llamacpp
-  tier=adaptive|static|lru|optimal            lookahead=auto|always|none|foresight
+  tier=adaptive|static|lru|follow|optimal     lookahead=auto|always|none|foresight
   workload=languages|briefs|prefectures       speculation=none|lookup|mtp
   +experiment=ram_adapt|lookahead             hydra/launcher=ray|submitit_slurm|submitit_local
 
