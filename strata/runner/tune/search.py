@@ -60,8 +60,9 @@ class _Search:
         if found.ratio is None or found.interval is None:
             raise StrataError(f"The rounds that were to confirm {_name(winner)} failed. See {final.folder}.")
         claim = (
-            f"{_name(winner)} decodes at {found.ratio:.2f}x the defaults{final.arms[1].marks} (95%: {found.interval[0]:.2f} "
-            f"to {found.interval[1]:.2f}, {found.verdict}; {found.rounds_paired} rounds, up to {tokens} tokens a request)."
+            f"{_name(winner)} decodes at {found.ratio:.2f}x the defaults{final.arms[1].marks} "
+            f"(95%: {found.interval[0]:.2f} to {found.interval[1]:.2f}, {found.verdict}; "
+            f"{found.rounds_paired} rounds, up to {tokens} tokens a request)."
         )
         slower = found.verdict == "slower"
         self._write(final.folder, () if slower else winner, claim + " The defaults stay." * slower)
@@ -118,7 +119,7 @@ class _Search:
     def _process_s(self, tokens: int) -> float:
         """As the recording took, but with at most this many tokens a request."""
         metrics = self._sample.metrics
-        cut = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
+        cut: int = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
         return self._sample.ended - self._sample.started - cut / metrics["decode_tok_s"]
 
     def _fit(self, arms: int, wanted: int, budget_s: float, fewest: int) -> tuple[int, int]:
