@@ -11,6 +11,7 @@ examples:
   strata-run pack.path=model.gguf memory.ram=24GiB
   strata-run -m STRATA_RAM_ADAPT=0,8 memory.vram=10% memory.ram=65% repeats=auto
   strata-run -m +experiment=ram_adapt
+  strata-run +experiment=tune tune.minutes=8  find the fastest lossless settings
   strata-run resume=runs/<sweep>              run and upload what that sweep still lacks
   mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
 
@@ -18,7 +19,7 @@ groups:
   pack=granite|flash_next|synthetic           engine=strata|replay|llamacpp
   tier=adaptive|static|lru|follow|optimal     lookahead=auto|always|none|foresight
   workload=languages|briefs|prefectures       speculation=none|lookup|mtp
-  +experiment=ram_adapt|lookahead             hydra/launcher=ray|submitit_slurm|submitit_local
+  +experiment=ram_adapt|lookahead|tune        hydra/launcher=ray|submitit_slurm|submitit_local
 
 common keys (--cfg job prints all of an arm's):
   pack.path                 a GGUF file, a folder, a Hugging Face id or hf://owner/repo/file.gguf
@@ -68,6 +69,10 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.cfg:
         print(request.as_yaml(), end="")
         return 0
+    if request.sweep_keys.get("tune.minutes"):
+        from strata.runner.tune.search import tune
+
+        return 0 if tune(request, arguments.config_dir) else 1
 
     from strata.runner.sweep import run_sweep
 

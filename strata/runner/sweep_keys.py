@@ -17,6 +17,11 @@ class CompareKeys:
 
 
 @dataclass
+class TuneKeys:
+    minutes: float | None = None  # for a search for the best settings. None is made without it.
+
+
+@dataclass
 class SweepKeys:
     repeats: str | None = None
     resume: str | None = None
@@ -24,6 +29,7 @@ class SweepKeys:
     timeout: float | None = None  # seconds, for one process
     arms: list[Any] = field(default_factory=list)  # {name, overrides}, or the name of one that a config file defines
     compare: CompareKeys = field(default_factory=CompareKeys)
+    tune: TuneKeys = field(default_factory=TuneKeys)
 
 
 SWEEP_KEYS = tuple(key.name for key in fields(SweepKeys))
@@ -35,7 +41,7 @@ def check_sweep_keys(keys: SweepKeys) -> None:
     if repeats and repeats != "auto" and not (repeats.isdecimal() and 1 <= int(repeats) <= _MAX_ROUNDS):
         raise StrataError(f"repeats is {repeats}; it must be auto, or a whole number from 1 to {_MAX_ROUNDS:,}.")
     positive = {"timeout": keys.timeout, "compare.width": compare.width, "compare.minutes": compare.minutes}
-    for key, value in positive.items():
+    for key, value in (positive | {"tune.minutes": keys.tune.minutes}).items():
         if value is not None and not 0 < value < math.inf:
             raise StrataError(f"{key} is {value:g}; it must be a finite number above 0.")
     if compare.score_tokens < 0:

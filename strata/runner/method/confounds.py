@@ -41,7 +41,7 @@ _CONDITIONS = (
 
 
 def confounds(sweep: Sweep, results: list[Result]) -> list[str]:
-    counted = [result for arm in sweep.arms for result in finished(results, arm.name).values()]
+    counted = [result for arm in sweep.arms if arm.is_timed for result in finished(results, arm.name).values()]
     if len(counted) < 2:
         return []
     differences = (line for arm in sweep.arms for line in _differences(arm, sweep.baseline_of(arm), results))
