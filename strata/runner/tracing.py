@@ -23,6 +23,9 @@ _TRACE, _PROFILE = "routing.trace.npz", "learnt-profile.json"
 def save_recording(recording: Recording, engine: Engine, job: Job, readings: list[Reading], folder: Path) -> None:
     """Into the process's folder. `readings` are those of the recording's last requests."""
     layout = engine.store.layout
+    if job.warmup_tokens:
+        warmup = recording.requests[0]
+        warmup.name, warmup.decode_tokens = "warm-up", job.warmup_tokens - 1
     measured = recording.requests[-len(readings) :]
     for request, reading, (name, seed) in zip(measured, readings, job.requests, strict=True):
         request.name, request.seed, request.decode_tokens, request.measured = name, seed, len(reading.token_s), True
