@@ -22,9 +22,12 @@ PASSAGE = (
     "the shop where her aunt sold bread, rope and postcards. Nothing seemed to have changed in eleven years. She "
     "picked up her suitcase, thanked the captain, and walked down the ramp into the smell of diesel and wet stone."
 )
+MISSPELT = PASSAGE.replace("captain", "captian").replace("weather", "wether")
 PROMPTS = {
-    "repeat": f"Repeat this passage word for word.\n\n{PASSAGE}",
-    "edit": f"Copy this passage, but change the name Marta to Ingrid. Change nothing else.\n\n{PASSAGE}",
+    # Asked only to "repeat this passage word for word", Granite paraphrases it, and a lookup gains little.
+    "repeat": f'Text:\n"""\n{PASSAGE}\n"""\n\nOutput the text above exactly as it is written, with no changes.',
+    "spelling": f"Fix the spelling mistakes in this passage, and keep everything else as it is.\n\n{MISSPELT}",
+    "rename": f"Copy this passage, but change the name Marta to Ingrid. Change nothing else.\n\n{PASSAGE}",
     "story": "Write a short story about a lighthouse keeper who receives an unexpected letter.",
     "essay": "Explain why some cities grow while others shrink.",
 }
@@ -48,7 +51,7 @@ def show(label: str, metrics: list[dict[str, float]], plain: list[dict[str, floa
     ratio = paired_ratio([(a["decode_tok_s"], b["decode_tok_s"]) for a, b in zip(metrics, plain, strict=True)])
     interval = " ({:.2f} to {:.2f})".format(*ratio.interval) if ratio.interval else ""
     print(
-        f"{label:22}{median('decode_tok_s'):7.1f} tok/s  {ratio.value:.2f}x{interval}  "
+        f"{label:24}{median('decode_tok_s'):7.1f} tok/s  {ratio.value:.2f}x{interval}  "
         f"{median('tokens_per_window'):.2f} tokens per window, acceptance {median('draft_acceptance'):.2f}"
     )
 

@@ -1,5 +1,6 @@
 """Speculation changes no answer, and its policies choose well."""
 
+import json
 import logging
 from dataclasses import replace
 from itertools import count, product
@@ -17,6 +18,7 @@ from strata.policies.window_costs import Timing, WindowCosts
 from strata.runner.forcing import Forcing
 from tests.decoding import EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
 from tests.models import random_ids
+from tests.test_cli import Command
 
 PROMPT = random_ids(12, 200)
 
@@ -214,3 +216,21 @@ def test_a_slowdown_also_raises_the_costs_of_widths_that_were_not_timed():
     for _ in range(50):
         costs.observe(Timing(1, 0.06, 0))
     assert costs.seconds()[3] == pytest.approx(0.15, rel=0.2)
+
+
+def test_auto_recovers_from_wide_windows_that_were_slow_at_first():
+    hiccups = iter([30] * 3)
+    assert simulate(Lookup(), edited_copies(), lambda drafts: 1 + 0.05 * drafts * (drafts and next(hiccups, 1))) > 2.5
+
+
+def test_the_command_counts_drafts_and_hits_and_shows_a_long_prompt(tmp_path, mixed_file):
+    requests = [{"name": name, "ids": PROMPT * 180} for name in ("first", "again")]
+    (tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    arms = "arms=[{name:plain},{name:fast,overrides:['speculation=lookup','workload.prompt_cache=true']}]"
+    run = Command(tmp_path, mixed_file)("-m", arms, "repeats=1", "threads=1", "workload.path=requests.jsonl")
+    plain, fast = sorted(run.results, key=lambda result: result["arm"] == "fast")
+    assert plain["answer_hash"] == fast["answer_hash"]
+    assert [arm["metrics"]["prompt_cache_tokens"] for arm in (plain, fast)] == [0, 2159]
+    assert "draft_acceptance" not in plain["metrics"] and 0 < fast["metrics"]["draft_acceptance"] <= 1
+    assert plain["metrics"]["tokens_per_window"] == 1 < fast["metrics"]["tokens_per_window"]
+    assert "Reading the prompt first" in run.err

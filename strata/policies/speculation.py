@@ -14,8 +14,12 @@ from strata.policies.window_costs import Timing, WindowCosts
 HeadDrafts = Iterator[tuple[int, float]]  # the MTP head's tokens and their probabilities. Each costs a pass.
 
 _DECAY, _PRIOR_TRIALS = 0.98, 4
-_MATCH_PRIORS = {2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 16: 0.9, 32: 0.95}  # by the least length of a match
-_MATCH_LENGTHS = list(_MATCH_PRIORS)
+_MATCH_LENGTHS = (2, 3, 4, 6, 10, 16)  # the least of each class
+_MATCH_PRIORS = {
+    False: (0.3, 0.4, 0.5, 0.65, 0.8, 0.9),
+    True: (0.5, 0.8, 0.85, 0.88, 0.93, 0.96),
+}  # by whether it copies
+_COPYING = 0.3  # the share of recent tokens that a lookup would have got right
 _PROBABILITY_BOUNDS = (0.3, 0.5, 0.7, 0.9)
 
 
@@ -68,10 +72,10 @@ class Lookup(Speculation):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._costs = WindowCosts()
-        self._rates = [_HitRate(prior) for prior in _MATCH_PRIORS.values()]
+        self._rates = {copying: list(map(_HitRate, priors)) for copying, priors in _MATCH_PRIORS.items()}
 
     def begin(self, tokens: Sequence[int]) -> None:
-        self._index = NgramIndex(tokens)
+        self._index, self._recent_hits = NgramIndex(tokens), 0.0
 
     def draft(self, most: int, head: HeadDrafts) -> list[int]:
         if not (match := self._index.match) or (self.window == "auto" and self._costs.plain_is_due):
@@ -86,14 +90,17 @@ class Lookup(Speculation):
         """Every token shows whether a lookup would have been right, so learning that takes no wide window."""
         self._costs.observe(timing)
         for token in tokens:
+            hit = self._index.continuation(1) == [token]
             if self._index.match:
                 rate = self._rate(self._index.match)
                 rate.fade()
-                rate.count(self._index.continuation(1) == [token])
+                rate.count(hit)
+            self._recent_hits += 0.1 * (hit - self._recent_hits)
             self._index.append(token)
 
     def _rate(self, match: int) -> "_HitRate":
-        return self._rates[bisect(_MATCH_LENGTHS, match) - 1]
+        """Within a copy, a short match is the copy going on after an edit. In free text it is mostly chance."""
+        return self._rates[self._recent_hits > _COPYING][bisect(_MATCH_LENGTHS, match) - 1]
 
 
 class Mtp(Speculation):

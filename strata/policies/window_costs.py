@@ -13,8 +13,9 @@ _LEVEL = np.ones((MAX_WINDOW, MAX_WINDOW))
 _SHAPE = 0.25**2 * np.outer(np.log(_WIDTHS), np.log(_WIDTHS)) + 0.05**2 * (np.minimum.outer(_WIDTHS, _WIDTHS) - 1)
 _DRIFT = 0.03**2 * _LEVEL + _SHAPE / 2000  # per window
 _NOISE = 0.15**2  # of one timing
-_OUTLIER, _OPTIMISM = 3.0, 0.5  # in standard deviations
-_PLAIN_EVERY = 40  # windows
+_MOST_FASTER, _MOST_SLOWER, _OPTIMISM = 3.0, 1.0, 0.5  # in standard deviations. A disturbance only ever slows.
+_RETRY_EVERY = 40  # windows
+_FAIR_SHAPE = 1 + 0.4 * (_WIDTHS - 1)
 
 
 class Timing(NamedTuple):
@@ -33,23 +34,26 @@ class WindowCosts:
     """
 
     def __init__(self) -> None:
-        self._mean = np.log(0.02 * (1 + 0.25 * (_WIDTHS - 1)))
-        self._covariance = 10 * _LEVEL + _SHAPE
-        self._windows = self._last_plain = 0
+        self._mean = np.log(0.02 * _FAIR_SHAPE)
+        self._covariance = 100 * _LEVEL + _SHAPE
+        self._windows = self._wide_windows = self._last_plain = self._last_wide = 0
 
     @property
     def plain_is_due(self) -> bool:
         """Wide windows alone never show what a plain one would cost. So one is timed now and then, at first often."""
-        return self._windows - self._last_plain >= min(self._last_plain, _PLAIN_EVERY)
+        return self._windows - self._last_plain >= min(self._last_plain, _RETRY_EVERY)
 
     def observe(self, timing: Timing) -> None:
         self._windows += 1
         if timing.width == 1:
             self._last_plain = self._windows
+        else:
+            self._last_wide, self._wide_windows = self._windows, self._wide_windows + 1
         index, covariance = timing.width - 1, self._covariance + _DRIFT
         variance = covariance[index, index] + _NOISE
-        limit = _OUTLIER * math.sqrt(variance)
-        surprise = min(max(math.log(timing.window_s) - self._mean[index], -limit), limit)
+        deviation = math.sqrt(variance)
+        surprise = math.log(timing.window_s) - self._mean[index]
+        surprise = min(max(surprise, -_MOST_FASTER * deviation), _MOST_SLOWER * deviation)
         gain = covariance[index] / variance
         self._mean += gain * surprise
         self._covariance = covariance - gain[:, None] * covariance[index]
@@ -57,4 +61,6 @@ class WindowCosts:
     def seconds(self) -> list[float]:
         """By the number of drafts. A width that is in doubt looks cheaper, so that it gets tried."""
         hopeful = np.exp(self._mean - _OPTIMISM * np.sqrt(self._covariance.diagonal()))
+        if self._windows - self._last_wide >= min(4 * self._wide_windows, _RETRY_EVERY):
+            hopeful = np.minimum(hopeful, hopeful[0] * _FAIR_SHAPE)  # or a few slow windows would end all drafting
         return list(map(float, np.maximum.accumulate(hopeful)))
