@@ -38,6 +38,7 @@ def ray_cluster(folder):
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     cache = {"STRATA_CACHE_DIR": str(cache_dir())}  # the head has another HOME
     options = [f"--port={port}", "--num-cpus=2", "--include-dashboard=false", "--object-store-memory=80000000"]
+    options += ["--min-worker-port=0", "--max-worker-port=0"]  # Ray would try a range's ports on all interfaces
     with Path(folder, "log").open("wb") as log:
         head = psutil.Popen(
             [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", *options],

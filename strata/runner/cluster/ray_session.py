@@ -52,5 +52,6 @@ def on_loopback_alone(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # or `ray start` would report that they are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
     }
