@@ -46,13 +46,14 @@ def compare(drafter: str, windows: list[str], *overrides: str) -> list[list[dict
 
 def show(label: str, metrics: list[dict[str, float]], plain: list[dict[str, float]]) -> None:
     def median(name: str) -> float:
-        return statistics.median(each.get(name, float("nan")) for each in metrics)
+        return statistics.median(each[name] for each in metrics if name in each)
 
     ratio = paired_ratio([(a["decode_tok_s"], b["decode_tok_s"]) for a, b in zip(metrics, plain, strict=True)])
     interval = " ({:.2f} to {:.2f})".format(*ratio.interval) if ratio.interval else ""
+    acceptance = f", acceptance {median('draft_acceptance'):.2f}" if median("drafts_offered") else ""
     print(
         f"{label:24}{median('decode_tok_s'):7.1f} tok/s  {ratio.value:.2f}x{interval}  "
-        f"{median('tokens_per_window'):.2f} tokens per window, acceptance {median('draft_acceptance'):.2f}"
+        f"{median('tokens_per_window'):.2f} tokens per window{acceptance}"
     )
 
 

@@ -223,14 +223,15 @@ def test_auto_recovers_from_wide_windows_that_were_slow_at_first():
     assert simulate(Lookup(), edited_copies(), lambda drafts: 1 + 0.05 * drafts * (drafts and next(hiccups, 1))) > 2.5
 
 
-def test_the_command_counts_drafts_and_hits_and_shows_a_long_prompt(tmp_path, mixed_file):
+def test_the_command_counts_drafts_and_hits_and_shows_a_long_prompt(tmp_path, tmp_path_factory):
     requests = [{"name": name, "ids": PROMPT * 180} for name in ("first", "again")]
     (tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, requests)))
-    arms = "arms=[{name:plain},{name:fast,overrides:['speculation=lookup','workload.prompt_cache=true']}]"
-    run = Command(tmp_path, mixed_file)("-m", arms, "repeats=1", "threads=1", "workload.path=requests.jsonl")
+    arms = "arms=[{name:plain},{name:fast,overrides:['speculation=mtp','workload.prompt_cache=true']}]"
+    command = Command(tmp_path, files_of("synthetic", tmp_path_factory)[0])
+    run = command("-m", arms, "repeats=1", "threads=1", "workload.path=requests.jsonl")
     plain, fast = sorted(run.results, key=lambda result: result["arm"] == "fast")
     assert plain["answer_hash"] == fast["answer_hash"]
-    assert [arm["metrics"]["prompt_cache_tokens"] for arm in (plain, fast)] == [0, 2159]
+    assert [arm["metrics"]["prompt_cache_tokens"] for arm in (plain, fast)] == [0, 2152]
     assert "draft_acceptance" not in plain["metrics"] and 0 < fast["metrics"]["draft_acceptance"] <= 1
     assert plain["metrics"]["tokens_per_window"] == 1 < fast["metrics"]["tokens_per_window"]
     assert "Reading the prompt first" in run.err

@@ -19,6 +19,7 @@ _MATCH_PRIORS = {
     False: (0.3, 0.4, 0.5, 0.65, 0.8, 0.9),
     True: (0.5, 0.8, 0.85, 0.88, 0.93, 0.96),
 }  # by whether it copies
+_COST_DECAY = 0.99
 _COPYING = 0.3  # the share of recent tokens that a lookup would have got right
 _PROBABILITY_BOUNDS = (0.3, 0.5, 0.7, 0.9)
 
@@ -129,8 +130,12 @@ class Mtp(Speculation):
 
     def observe(self, tokens: Sequence[int], timing: Timing) -> None:
         self._costs.observe(timing)
-        if self._made:
-            self._draft_s += 0.1 * (timing.drafting_s / len(self._made) - self._draft_s)
+        if not self._made:
+            self._draft_s *= _COST_DECAY  # or one slow pass of the head could end all drafting
+        else:
+            each_s = timing.drafting_s / len(self._made)
+            usual_s = self._draft_s or each_s
+            self._draft_s = 0.9 * usual_s + 0.1 * min(each_s, 2 * usual_s)
         # Old misses fade even while nothing is drafted, so the head gets another try.
         for rate in (self._overall, *self._rates):
             rate.fade()
