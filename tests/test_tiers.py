@@ -19,6 +19,7 @@ from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
+from strata.policies.follow import Follow
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.policies.routing import TailSkip
@@ -158,6 +159,7 @@ POLICIES = {
     "static": Static,
     "adaptive": lambda: Adaptive(every=1, decay=0.3, ram_moves=8),
     "lru": lambda: Lru(every=2, pool="50%"),
+    "follow": Follow,
     "restless": Restless,
 }
 
@@ -220,6 +222,41 @@ def test_ram_adaptation_waits_for_a_round_and_is_not_starved(layout):
             tiering.after_window(routed.astype(np.int32), None)
     assert 1 < len(asked_in_flight) < 40 and not any(asked_in_flight)
     assert mover.counts.ram_moves > 5
+
+
+def test_keeping_from_a_mapping_does_not_put_off_the_plan(layout):
+    """Each window's admissions are reads that land only after the next window."""
+    plans = []
+
+    class Watched(Lru):
+        def plan(self, tiers):
+            plans.append(window)
+            return []
+
+    with open_store(layout, "0", "50%", mapped=True, lodgings=96) as store:
+        mover = Mover(store, executor := Shuffled(store, np.random.default_rng(0)))
+        tiering = Tiering(store, mover, Watched(pool="100%"), TailSkip(), ranking_of(layout))
+        for window in range(40):
+            tiering.before_window()
+            while executor.jobs:
+                executor.run_some()
+            routed = np.full((TINY.layers, 1, 1), window % TINY.experts, np.int32)
+            for expert in routed.ravel() + TINY.experts * np.arange(TINY.layers):
+                if store.tiers.flat[expert] == Tier.FILE:
+                    store.file.stage(expert)
+            tiering.after_window(routed, None)
+    assert mover.counts.ram_moves > 10 and np.diff([*plans, 40]).max() <= 2
+
+
+def test_a_plain_policy_may_use_the_names_of_an_attentive_one(mixed_file):
+    class Plain(Static):
+        keep = 4
+
+        def begin(self):
+            raise AssertionError
+
+    with open_engine(mixed_file, ram="50%", placement=Plain()) as engine:
+        assert len(list(engine.generate([1, 2], 4, Sampler(), 0))) == 4
 
 
 def test_bytes_just_read_are_kept_without_a_read_or_a_copy(layout):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.policies.placement import Placement, Start
+from strata.policies.placement import Attentive, Placement, Start
 from strata.policies.routing import TailSkip
 from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
@@ -24,11 +24,12 @@ class Tiering:
         self._layer_starts = np.arange(0, self._tiers.size, store.layout.experts)[:, None, None]
         self._entries = np.zeros(len(Tier), np.int64)  # that each tier served
         self._counts = dict.fromkeys(("windows", "skipped", "lookahead_predictions", "misses", "foreseen"), 0)
-        self._keep, self._observe_prompt = (getattr(placement, name, None) for name in ("keep", "observe_prompt"))
+        self._attentive = placement if isinstance(placement, Attentive) else None
+        self._plan_is_owed = False
         self._turn, self.seconds = 0, 0.0
         self.recording: Recording | None = None
-        if begin := getattr(placement, "begin", None):
-            begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes, store.layout.used))
+        if self._attentive:
+            self._attentive.begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes, store.layout.used))
 
     def begin_request(self) -> None:
         self.finish()
@@ -40,13 +41,14 @@ class Tiering:
         self._store.spares.forget()
         if self.recording:
             self.recording.add_chunk(routed)
-        if self._observe_prompt:
-            self._observe_prompt(routed)
+        if self._attentive:
+            self._attentive.observe_prompt(routed)
 
     def before_window(self) -> None:
         """The policy is asked again as soon as its last swaps have landed, so none of its rules can starve."""
         self.seconds -= time.perf_counter()
         self._mover.advance()
+        self._plan_is_owed = not self._mover.idle
         if self._mover.idle:
             self._mover.start(self._placement.plan(self._tiers))
         self._turn = self._store.spares.turn
@@ -62,9 +64,11 @@ class Tiering:
         if predicted is not None:
             self._score(experts, predicted)
         self._placement.observe(routed)
-        if self._keep and (read := self._store.spares.read_since(self._turn)).size:
+        # On a mapping, keeping takes a read. Window after window, those could put the next plan off for ever.
+        may_keep = not (self._plan_is_owed and self._store.mapped)
+        if self._attentive and may_keep and (read := self._store.spares.read_since(self._turn)).size:
             tiers = self._tiers if self._mover.idle else self._mover.settled_tiers()
-            self._mover.start(self._keep(read[tiers.flat[read] == Tier.FILE], tiers))
+            self._mover.start(self._attentive.keep(read[tiers.flat[read] == Tier.FILE], tiers))
         if self.recording:
             self.recording.add_window(routed, predicted)
         self.seconds += time.perf_counter()

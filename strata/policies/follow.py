@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.policies.forecast import Sequels, UseRates
-from strata.policies.placement import Start, Swap
+from strata.policies.placement import Attentive, Start, Swap
 from strata.tiers.residency import Tier
 
 _ROUND, _MOST_MOVES = 4, 96  # windows between rounds, and the most swaps into one tier and slot size in each
@@ -13,7 +13,7 @@ _PAYING_LEAD = 2 / 24
 _DOOMED = 8  # the least likely of this many in RAM is about to be evicted
 
 
-class Follow:
+class Follow(Attentive):
     """Experts of one slot size trade places across layers, and whatever leaves VRAM goes to RAM."""
 
     def begin(self, start: Start) -> None:

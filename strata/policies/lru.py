@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
-from strata.policies.placement import Adaptive, Start, Swap
+from strata.policies.placement import Adaptive, Attentive, Start, Swap
 from strata.tiers.budget import Budget
 from strata.tiers.residency import Tier
 
 
 @dataclass
-class Lru(Adaptive):
+class Lru(Adaptive, Attentive):
     """The adaptive VRAM rule, over a RAM tier whose coldest part keeps what decoding reads from the file."""
 
     pool: str = "10%"  # of the RAM budget, or a size, or slots

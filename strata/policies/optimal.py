@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.policies.placement import Start, Static, Swap
+from strata.policies.placement import Attentive, Start, Swap
 from strata.tiers.residency import Tier
 
 Needs = Sequence[NDArray[np.int64]]  # each window's distinct experts
 
 
-class Optimal(Static):
+class Optimal(Attentive):
     """Only a replay can tell it the future."""
 
     def foresee(self, needs: Needs) -> None:

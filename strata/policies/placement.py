@@ -24,7 +24,7 @@ class Swap(NamedTuple):
 
 
 class Start(NamedTuple):
-    """What a policy's `begin` is told."""
+    """What `Attentive.begin` is told."""
 
     tiers: NDArray[np.uint8]  # [layers, experts], after the fill
     ranking: NDArray[np.intp]  # all experts, hottest first by the profile
@@ -33,8 +33,6 @@ class Start(NamedTuple):
 
 
 class Placement(Protocol):
-    """It may also have `begin(start)`, `observe_prompt(routed)` and `keep(read, tiers)`; docs/policies.md describes them."""
-
     def observe(self, routed: NDArray[np.int32]) -> None:
         """After each decode window: the [layers, tokens, used] ids that it routed to."""
 
@@ -49,6 +47,20 @@ class Static:
         pass
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
+        return []
+
+
+class Attentive(Static):
+    """The base of a policy that wants to hear more. Any other class may use these names as it likes."""
+
+    def begin(self, start: Start) -> None:
+        """Once, after the fill."""
+
+    def observe_prompt(self, routed: NDArray[np.int32]) -> None:
+        """After each prompt chunk."""
+
+    def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
+        """After `observe`: swaps for the window's reads that are still in spare slots, which come oldest first."""
         return []
 
 

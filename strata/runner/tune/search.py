@@ -119,8 +119,8 @@ class _Search:
     def _process_s(self, tokens: int) -> float:
         """As the recording took, but with at most this many tokens a request."""
         metrics = self._sample.metrics
-        cut: int = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
-        return self._sample.ended - self._sample.started - cut / metrics["decode_tok_s"]
+        cut = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
+        return self._sample.ended - self._sample.started - float(cut / metrics["decode_tok_s"])
 
     def _fit(self, arms: int, wanted: int, budget_s: float, fewest: int) -> tuple[int, int]:
         """Rounds and tokens. Answers are cut short to reach the wanted rounds, and then rounds are dropped."""
