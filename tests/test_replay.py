@@ -25,7 +25,11 @@ from strata.tiers.residency import Tier
 from strata.tiers.trace import Recording, Trace, TracedRequest
 from tests.models import CPU, TINY, forced_logits, open_engine, random_ids, ranking_of, tiny_model, with_budgets
 
-RUN = {"rates": vars(Rates(window=0.01, compute=1e-10, copy=1e-10, submit=0, transfer=1e-9, latency=1e-4))}
+RUN = {
+    "rates": vars(
+        Rates(window=0.01, compute=1e-10, copy=1e-10, submit=0, transfer=1e-9, latency=1e-4, drag=0, together=1)
+    )
+}
 POLICIES = {
     "static": Static,
     "adaptive": lambda: Adaptive(every=2, decay=0.4, ram_moves=8),
@@ -146,9 +150,9 @@ def test_no_policy_beats_the_optimum_and_follow_beats_the_others(seed, vram, ram
 
 
 def test_the_estimate_adds_up_the_rates():
-    """With every expert on file, each layer waits for its three reads. With none, it computes them."""
+    """With every expert on file, each layer waits for its three reads and then computes. With none, it only computes."""
     trace = drifting(0, slot_bytes=(10**6,) * 3)
-    for ram, layer_s in [("0", 1e-4 + 3e-3), ("100%", 3e-4)]:
+    for ram, layer_s in [("0", 1e-4 + 3e-3 + 3e-4), ("100%", 3e-4)]:
         _, counters = replayed(trace, with_budgets(CPU, "0", ram))
         assert counters["seconds"] - counters["tiering_ms"] / 1e3 == pytest.approx(180 * (0.01 + 3 * layer_s))
 

@@ -231,7 +231,7 @@ def test_keeping_from_a_mapping_does_not_put_off_the_plan(layout):
     class Watched(Lru):
         def plan(self, tiers):
             plans.append(window)
-            return []
+            return super().plan(tiers)
 
     with open_store(layout, "0", "50%", mapped=True, lodgings=96) as store:
         mover = Mover(store, executor := Shuffled(store, np.random.default_rng(0)))

@@ -43,7 +43,9 @@ def save_recording(recording: Recording, engine: Engine, job: Job, readings: lis
         entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
         left_out = totals["skipped"] + totals["vram_entries"] * (job.settings.device == "cuda")
         computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(entries, 1))
-        rates = measure_rates(engine.store, totals, sum(sum(reading.token_s) for reading in readings), computed)
+        rates = measure_rates(
+            engine.store, job.settings, totals, sum(sum(reading.token_s) for reading in readings), computed
+        )
         run = {
             "model": Path(job.model_path).name,
             "synthetic": job.synthetic,

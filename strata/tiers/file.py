@@ -5,6 +5,7 @@ import logging
 import mmap
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -77,16 +78,18 @@ class FileTier:
         self.check(self._library.file_stage(self.handle, expert, address_of(parts)))
         return [int(address) for address in parts]
 
-    def time_reads(self, experts: list[int]) -> tuple[float, float]:
-        """Reads them as a pass would. The seconds until all had been asked for, and until all had landed."""
+    def time_reads(self, experts: list[int], meanwhile: Callable[[], object]) -> tuple[float, float, float]:
+        """Reads them as a pass would. The seconds until all had been asked for, the first had landed, and all had."""
         start = time.perf_counter()
         spares = [self._library.file_fetch(self.handle, expert, False) for expert in experts]
         asked = time.perf_counter()
+        meanwhile()
+        landed = []
         for spare in spares:
             self._library.file_wait(self.handle, spare)
-        landed = time.perf_counter()
+            landed.append(time.perf_counter())
         self.check(self._library.file_settle(self.handle))
-        return asked - start, landed - start
+        return asked - start, landed[0] - start, landed[-1] - start
 
     def check(self, status: int) -> None:
         if status:

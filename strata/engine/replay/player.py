@@ -83,7 +83,7 @@ class Player:
         tiers, counts = self.store.tiers.ravel(), self.store.counts
         needed = self._distinct(self._skip.served(routed + self._starts, self.store.tiers))
         missed, ahead = needed[tiers[needed] == Tier.FILE], needed[:0]
-        self.store.land(missed)
+        self.store.land(on_file := missed)
         if predicted is not None:
             ahead = self._distinct((predicted[..., : self._skip.rank or None] + self._starts)[predicted[:, 0, 0] >= 0])
             ahead = ahead[tiers[ahead] == Tier.FILE]
@@ -92,8 +92,8 @@ class Player:
             counts["wasted_reads"] += len(ahead) - len(missed) + len(unforeseen)
             missed = unforeseen
         counts["demand_reads"] += len(missed)
-        computed = needed[tiers[needed] != Tier.VRAM] if self._settings.device == "cuda" else needed
-        return self._rates.pass_s(*map(self._bytes_by_layer, (computed, missed, ahead)))
+        resident = needed[tiers[needed] == Tier.RAM if self._settings.device == "cuda" else tiers[needed] != Tier.FILE]
+        return self._rates.pass_s(*map(self._bytes_by_layer, (resident, on_file, missed, ahead)))
 
     def _distinct(self, experts: NDArray[np.int64]) -> NDArray[np.int64]:
         """In file order."""
@@ -101,7 +101,7 @@ class Player:
         present[experts] = True
         return np.flatnonzero(present)
 
-    def _bytes_by_layer(self, experts: NDArray[np.int64]) -> NDArray[np.float64]:
+    def _bytes_by_layer(self, experts: NDArray[np.int64]) -> list[float]:
         sizes = self._trace.sizes
         layers = experts // sizes.experts
-        return np.bincount(layers, sizes.slot_bytes[layers], sizes.layers).astype(np.float64)
+        return [*map(float, np.bincount(layers, sizes.slot_bytes[layers], sizes.layers))]

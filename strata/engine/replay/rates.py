@@ -2,15 +2,19 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from strata.backends.pool_rate import pool_work
+from strata.engine.settings import Settings
 from strata.tiers.residency import Tier
 from strata.tiers.store import TieredStore
 
-_BURST, _TRIALS = 8, 40
+_BURST, _TRIALS = 4, 100
+_WORK = 12  # bytes computed beside each byte read, so that both take about as long
+Bytes = list[float]
 
 
 @dataclass(frozen=True)
@@ -23,45 +27,64 @@ class Rates:
     submit: float  # the host's own work to start a read
     transfer: float  # with the disk's queue kept full
     latency: float  # that a lone read takes beyond its transfer
+    drag: float  # the share of a transfer by which it slows computing down
+    together: float  # 1 if queued reads all land with the last, as on some virtual disks; 0 if one after another
 
-    def pass_s(self, computed: NDArray[np.float64], missed: NDArray[np.float64], ahead: NDArray[np.float64]) -> float:
-        """From each layer's bytes: computed, read on demand, and read on a prediction a layer earlier."""
-        work = self.compute * computed + self.submit * (missed + ahead)
-        head_start = np.roll(work, 1) + self.window / len(work)
-        backlog = np.maximum(0, self.latency + self.transfer * ahead - head_start) * (ahead > 0)
-        landed = np.maximum(backlog, self.latency * (missed > 0)) + self.transfer * missed
-        return self.window + float(np.maximum(work, landed).sum())
+    def pass_s(self, resident: Bytes, from_file: Bytes, missed: Bytes, ahead: Bytes) -> float:
+        """From each layer's bytes: computed from memory and from the file; read on demand, and a layer earlier."""
+        now = disk_free = predicted_land = 0.0
+        for held, late, demand, following in zip(resident, from_file, missed, [*ahead[1:], 0], strict=True):
+            ready = predicted_land if late > demand else now
+            if demand or following:
+                now += self.submit * (demand + following)
+                own = max(now + self.latency, disk_free) + self.transfer * demand
+                disk_free = predicted_land = own + self.transfer * following
+                ready = max(ready, own + self.together * (disk_free - own)) if demand else ready
+            after = self.compute * late * self.together
+            work = self.compute * (held + late) - after + self.drag * self.transfer * (demand + following)
+            now = max(now + work, ready) + after + self.window / len(resident)
+        return now
 
 
-def measure_rates(store: TieredStore, totals: dict[str, float], decode_s: float, computed_bytes: float) -> Rates:
-    """`totals` are the engine's counters over that much decoding. The disk is timed as a pass reads it."""
-    layout, random = store.layout, np.random.default_rng(0)
-    size = int(layout.slot_bytes[0])
-    layers = np.flatnonzero(layout.slot_bytes == size)
-    count = min(_BURST, int((store.spares.table["bytes"] == size).sum()))
-
-    def burst(reads: int) -> tuple[float, float]:
-        first = random.choice(layers) * layout.experts
-        return store.file.time_reads(
-            (first + random.choice(layout.experts, reads, replace=reads > layout.experts)).tolist()
-        )
-
-    lone_s, (submit_s, burst_s) = (
-        np.mean([burst(1)[1] for _ in range(_TRIALS)]),
-        np.mean([burst(count) for _ in range(_TRIALS)], 0),
+def measure_rates(
+    store: TieredStore, settings: Settings, totals: dict[str, float], decode_s: float, computed_bytes: float
+) -> Rates:
+    """`totals` are the engine's counters over that much decoding."""
+    size = int(store.layout.slot_bytes[0])
+    disk = _time_disk(store, settings, size)
+    read_s = (
+        (totals["demand_reads"] + totals["prefetch_reads"]) * size * (disk["submit"] + disk["drag"] * disk["transfer"])
     )
-    transfer_s = min(max(burst_s - lone_s, 0) / max(count - 1, 1), lone_s)
-    read_bytes = (totals["demand_reads"] + totals["prefetch_reads"]) * float(layout.slot_bytes.mean())
-    host_s = totals.get("host_pool_ms", 0) / 1e3
-    busy_s = host_s - totals.get("file_wait_ms", 0) / 1e3 - read_bytes * submit_s / count / size
+    host_s = totals["host_pool_ms"] / 1e3
     return Rates(
         window=max(decode_s - host_s - totals["tiering_ms"] / 1e3, 0) / max(totals["windows"], 1),
-        compute=max(busy_s, totals.get("cpu_expert_ms", 0) / 1e3) / max(computed_bytes, 1),
+        compute=max(host_s - totals["file_wait_ms"] / 1e3 - read_s, 0) / max(computed_bytes, 1),
         copy=_copy_s(store, size) / size,
-        submit=float(submit_s) / count / size,
-        transfer=float(transfer_s) / size,
-        latency=float(lone_s - transfer_s),
+        **disk,
     )
+
+
+def _time_disk(store: TieredStore, settings: Settings, size: int) -> dict[str, float]:
+    """Reads as a layer does, beside a pool that is awake."""
+    layout, random = store.layout, np.random.default_rng(0)
+    firsts = np.flatnonzero(layout.slot_bytes == size) * layout.experts
+    burst = min(_BURST, int((store.spares.table["bytes"] == size).sum()))
+
+    def read(count: int, meanwhile: Callable[[], object] = lambda: None) -> tuple[float, float, float]:
+        experts = random.choice(firsts) + random.permutation(layout.experts)[:count]
+        return store.file.time_reads(experts.tolist(), meanwhile)
+
+    with pool_work(settings.threads, settings.simd, _WORK * burst * size) as work_s:
+        trials = [(work_s(), read(1)[2], *read(burst), read(burst, work_s)[2]) for _ in range(_TRIALS)]
+    work, lone, submit, first, whole, both = np.median(trials, axis=0).tolist()
+    transfer = min(max(whole - lone, 0) / max(burst - 1, 1), lone)
+    return {
+        "submit": submit / burst / size,
+        "transfer": transfer / size,
+        "latency": lone - transfer,
+        "drag": float(np.clip((both - max(work + submit, whole)) / whole, 0, 1)),
+        "together": float(np.clip((first - lone) / max(whole - lone, 1e-9), 0, 1)),
+    }
 
 
 def _copy_s(store: TieredStore, size: int) -> float:
@@ -76,4 +99,4 @@ def _copy_s(store: TieredStore, size: int) -> float:
         start = time.perf_counter()
         store.copy(store.spares.lodgings[size][0], source, size)
         seconds.append(time.perf_counter() - start)
-    return statistics.mean(seconds)
+    return statistics.median(seconds)
