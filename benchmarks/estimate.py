@@ -7,8 +7,8 @@ import statistics
 import sys
 import tempfile
 
-from strata.runner.compose import compose_request
-from strata.runner.findings import Findings
+from strata.runner.config.compose import compose_request
+from strata.runner.records.findings import Findings
 from strata.runner.sweep import run_sweep
 
 BUDGETS = ["100%", "75%", "50%", "25%"]

@@ -22,10 +22,10 @@ from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.pack.synthetic.script import SPELLINGS
 from strata.policies.placement import Adaptive, Placement, Static
-from strata.runner.child import open_engine
-from strata.runner.compose import compose_request
-from strata.runner.job import Job
-from strata.runner.prepare import prepare
+from strata.runner.arm.child import open_engine
+from strata.runner.arm.job import Job
+from strata.runner.arm.prepare import prepare
+from strata.runner.config.compose import compose_request
 from strata.tiers.residency import Tier
 
 Ids = NDArray[np.int32]  # [tokens, layers, used]

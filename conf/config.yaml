@@ -1,4 +1,4 @@
-# Types and the remaining defaults are in strata/runner/schema.py; docs/configuration.md explains every key.
+# Types and the remaining defaults are in strata/runner/config/schema.py; docs/configuration.md explains every key.
 defaults:
   - schema
   - engine: strata

@@ -63,7 +63,7 @@ def main() -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here so that --help answers at once.
-    from strata.runner.compose import compose_request
+    from strata.runner.config.compose import compose_request
 
     request = compose_request(arguments.overrides, arguments.multirun, arguments.config_dir)
     if arguments.cfg:

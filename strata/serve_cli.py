@@ -40,7 +40,7 @@ def main() -> None:
 
 def _serve(arguments: argparse.Namespace) -> int:
     # Imported here so that --help answers at once.
-    from strata.runner.compose import compose_request
+    from strata.runner.config.compose import compose_request
     from strata.runner.serving import serve
 
     request = compose_request(arguments.overrides, False, arguments.config_dir)

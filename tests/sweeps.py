@@ -8,12 +8,12 @@ import numpy as np
 
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
-from strata.runner.comparison import compare
-from strata.runner.compose import Arm, compose_request
-from strata.runner.findings import Findings
-from strata.runner.folder import Sweep
-from strata.runner.job import Job
-from strata.runner.results import Result
+from strata.runner.arm.job import Job
+from strata.runner.config.compose import Arm, compose_request
+from strata.runner.records.comparison import compare
+from strata.runner.records.findings import Findings
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 HOST = {"name": "pc", "cpu": "Ryzen 5 5600", "cores": 6, "ram_mib": 32768, "os": "Linux 6.8", "python": "3.11.7"}
 PROMPTS = ("en", "ja", "zh", "de")

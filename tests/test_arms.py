@@ -3,7 +3,7 @@
 import pytest
 
 from strata.errors import StrataError
-from strata.runner.compose import compose_request
+from strata.runner.config.compose import compose_request
 
 STUDY = """\
 # @package _global_

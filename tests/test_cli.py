@@ -12,8 +12,8 @@ from benchmarks.random_model import Shape
 from strata.engine.machine import Machine
 from strata.errors import StrataError
 from strata.paths import shipped
-from strata.runner.compose import compose_request
-from strata.runner.prepare import prepare
+from strata.runner.arm.prepare import prepare
+from strata.runner.config.compose import compose_request
 from tests.command import Command
 from tests.models import tiny_model
 

@@ -14,8 +14,8 @@ from strata.engine.sampling import Sampler
 from strata.pack.pack import Pack
 from strata.pack.sources import locate
 from strata.pack.tokenizer import TextStream
-from strata.runner.compose import compose_request
-from strata.runner.workload import read_requests
+from strata.runner.config.compose import compose_request
+from strata.runner.config.workload import read_requests
 from tests.models import CPU, CUDA, needs_gpu, open_engine
 
 pytestmark = pytest.mark.granite

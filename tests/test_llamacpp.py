@@ -22,15 +22,15 @@ from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.policies.speculation import Lookup, Mtp, Plain
-from strata.runner import child
-from strata.runner.compose import compose_request
+from strata.runner.arm import child
+from strata.runner.arm.prepare import prepare
+from strata.runner.config.compose import compose_request
 from strata.runner.llamacpp import check_build, run_job
 from strata.runner.llamacpp.build import Build, parse_gpus, parse_help, probe
 from strata.runner.llamacpp.flags import Candidate, candidates, common_flags
 from strata.runner.llamacpp.server import Server
 from strata.runner.llamacpp.speculation import speculation_flags
 from strata.runner.llamacpp.trials import fastest
-from strata.runner.prepare import prepare
 from strata.tiers.budget import Budget, start_tiers
 from tests.models import tiny_model
 from tests.sweeps import job_for

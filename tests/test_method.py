@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from strata.engine.settings import Settings
-from strata.runner.comparison import compare
 from strata.runner.method.conditions import watching
 from strata.runner.method.confounds import confounds
 from strata.runner.method.order import round_order
 from strata.runner.method.page_cache import cached_bytes
 from strata.runner.method.ratio import FIRST_ROUNDS, more_rounds, paired_ratio
+from strata.runner.records.comparison import compare
 from tests.command import wait_until
 from tests.sweeps import HOST, job_for, results_of, sweep_of
 

@@ -15,10 +15,10 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from strata.errors import StrataError
-from strata.runner.findings import one_line
+from strata.runner.records.findings import one_line
+from strata.runner.records.results import Result
 from strata.runner.report import series, write_report
 from strata.runner.report.labels import arm_label, width
-from strata.runner.results import Result
 from strata.runner.summary import as_markdown, show_summary
 from tests.sweeps import findings_of, replay_of, result_for, results_of, sweep_of
 

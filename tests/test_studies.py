@@ -13,8 +13,8 @@ import pytest
 from strata.engine.machine import Machine
 from strata.errors import StrataError
 from strata.pack.profile import Profile
-from strata.runner.compose import compose_request
-from strata.runner.prepare import prepare
+from strata.runner.arm.prepare import prepare
+from strata.runner.config.compose import compose_request
 from tests.command import Command
 from tests.models import TINY, tiny_model
 

@@ -26,9 +26,9 @@ from strata.pack.synthetic.mtp import MTP_VERSION
 from strata.pack.synthetic.script import SPELLINGS, VERSION, Script, script_of, stored_profile
 from strata.pack.synthetic.tensors import plan_mtp_head, plan_tensors
 from strata.pack.synthetic.writer import write_model
-from strata.runner.compose import compose_request
-from strata.runner.source import read_source
-from strata.runner.workload import Request, encode_requests
+from strata.runner.config.compose import compose_request
+from strata.runner.config.source import read_source
+from strata.runner.config.workload import Request, encode_requests
 from tests.drafting import drafting, speculate
 from tests.models import CPU, CUDA, REFERENCE, needs_gpu, open_engine, row_errors
 from tests.test_cli import Command

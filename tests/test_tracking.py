@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from strata.runner.results import Result
-from strata.runner.tracking import Tracker
+from strata.runner.records.results import Result
+from strata.runner.records.tracking import Tracker
 from tests.sweeps import findings_of, results_of, sweep_of
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from strata.errors import StrataError
-from strata.runner.workload import Request, read_requests
+from strata.runner.config.workload import Request, read_requests
 
 
 def read(tmp_path, text):

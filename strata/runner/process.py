@@ -15,9 +15,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from strata.runner.compose import Arm
-from strata.runner.job import Job
-from strata.runner.prompt_bar import TERMINAL_VARIABLE
+from strata.runner.arm.job import Job
+from strata.runner.arm.prompt_bar import TERMINAL_VARIABLE
+from strata.runner.config.compose import Arm
 
 LOG = "stderr.log"
 _ENVIRONMENT = {

@@ -3,9 +3,9 @@
 import logging
 import time
 
-from strata.runner.comparison import finished
-from strata.runner.folder import Sweep
-from strata.runner.results import Result
+from strata.runner.records.comparison import finished
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 _log = logging.getLogger(__name__)
 

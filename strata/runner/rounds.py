@@ -9,14 +9,14 @@ from pathlib import Path
 
 from strata.engine.machine import Machine
 from strata.errors import StrataError
-from strata.runner.compose import Arm
-from strata.runner.folder import Sweep, numbered_folder
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
+from strata.runner.arm.prepare import prepare, rehost
+from strata.runner.config.compose import Arm
 from strata.runner.method.conditions import watching
 from strata.runner.method.order import round_order
-from strata.runner.prepare import prepare, rehost
 from strata.runner.process import LOG, Limits, run_process
-from strata.runner.results import Result
+from strata.runner.records.folder import Sweep, numbered_folder
+from strata.runner.records.results import Result
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _run_arm(arm: Arm, job: Job, repeat: int, folder: Path, limits: Limits, alon
     place = numbered_folder(folder / "processes")
     with watching(job, cold=not alone) as conditions:
         started = time.time()
-        ending = run_process("strata.runner.child", arm, job, place, limits, show_text=alone)
+        ending = run_process("strata.runner.arm.child", arm, job, place, limits, show_text=alone)
         ended = time.time()
     outcome = ending.outcome
     for trace in place.glob("*.trace.npz"):

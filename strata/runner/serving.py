@@ -13,11 +13,11 @@ from strata.engine.server import Server
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
-from strata.runner.child import open_engine
-from strata.runner.compose import Arm, SweepRequest
-from strata.runner.overrides import choices_of, is_sweep_key
-from strata.runner.prepare import prepare
-from strata.runner.schema import SamplingConfig
+from strata.runner.arm.child import open_engine
+from strata.runner.arm.prepare import prepare
+from strata.runner.config.compose import Arm, SweepRequest
+from strata.runner.config.overrides import choices_of, is_sweep_key
+from strata.runner.config.schema import SamplingConfig
 
 _log = logging.getLogger(__name__)
 _HONOURED = ("workload.prompt_cache", "workload.ignore_eos", "arms")

@@ -8,7 +8,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from strata.runner import tables
-from strata.runner.findings import Findings, one_line
+from strata.runner.records.findings import Findings, one_line
 from strata.runner.tables import Table
 
 _UNBOUNDED = 1000  # columns

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Protocol
 
 from strata.errors import StrataError
+from strata.runner.arm.tracing import publish_profiles
 from strata.runner.cluster.inbox import Inbox
-from strata.runner.comparison import compare, finished, write_comparison
-from strata.runner.compose import SweepRequest, flatten
-from strata.runner.findings import Findings
-from strata.runner.folder import Sweep, SweepFolder
+from strata.runner.config.compose import SweepRequest, flatten
+from strata.runner.config.options import read_options
+from strata.runner.config.sweep_keys import SweepKeys
 from strata.runner.method.confounds import confounds
 from strata.runner.method.lock import machine_to_ourselves
 from strata.runner.method.ratio import FIRST_ROUNDS, more_rounds
-from strata.runner.options import read_options
 from strata.runner.process import Limits
 from strata.runner.progress import Progress
-from strata.runner.results import Result
+from strata.runner.records.comparison import compare, finished, write_comparison
+from strata.runner.records.findings import Findings
+from strata.runner.records.folder import Sweep, SweepFolder
+from strata.runner.records.results import Result
+from strata.runner.records.tracking import Tracker
 from strata.runner.rounds import Round, run_round, settled
-from strata.runner.sweep_keys import SweepKeys
-from strata.runner.tracing import publish_profiles
-from strata.runner.tracking import Tracker
 from strata.runner.untimed.passes import with_untimed_passes
 from strata.terminal import holding_interrupts
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from strata.runner.findings import ArmFindings, Findings, one_line
-from strata.runner.results import Result
+from strata.runner.records.findings import ArmFindings, Findings, one_line
+from strata.runner.records.results import Result
 
 WORDS = ("request", "verdict", "answers")  # the columns that hold no figures
 ABSENT = "-"

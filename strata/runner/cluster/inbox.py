@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from strata.paths import replacing
-from strata.runner.results import Result
+from strata.runner.records.results import Result
 
 
 class Inbox:

@@ -20,10 +20,10 @@ from strata.errors import StrataError, first_line
 from strata.runner.cluster.inbox import Inbox
 from strata.runner.cluster.ray_session import ray_session
 from strata.runner.cluster.worker import Worker
-from strata.runner.compose import Launcher
-from strata.runner.folder import Sweep
-from strata.runner.overrides import quoted
-from strata.runner.results import Result
+from strata.runner.config.compose import Launcher
+from strata.runner.config.overrides import quoted
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 from strata.runner.rounds import Round
 
 _log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from strata.errors import StrataError
 from strata.runner.cluster.inbox import Inbox
-from strata.runner.folder import Sweep, fingerprint, load_sweep, save_sweep
 from strata.runner.method.lock import machine_to_ourselves
 from strata.runner.process import Limits
-from strata.runner.results import Result
+from strata.runner.records.folder import Sweep, fingerprint, load_sweep, save_sweep
+from strata.runner.records.results import Result
 from strata.runner.rounds import Round, run_round, settled
 from strata.runner.untimed.passes import with_untimed_passes
 

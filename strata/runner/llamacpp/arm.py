@@ -19,7 +19,7 @@ from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.tokenizer import TextStream, Tokenizer
-from strata.runner.job import Job, make_policy
+from strata.runner.arm.job import Job, make_policy
 from strata.runner.llamacpp.build import probe
 from strata.runner.llamacpp.completion import Answer, ask
 from strata.runner.llamacpp.flags import candidates, common_flags, words

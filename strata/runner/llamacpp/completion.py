@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
 from strata.runner.llamacpp.server import Server
 
 _RANDOM_SEED = 2**32 - 1  # to llama.cpp

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from strata.errors import StrataError
 from strata.pack.experts import ExpertLayout
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import Build
 from strata.tiers.budget import tier_bytes
 from strata.tiers.residency import Tier

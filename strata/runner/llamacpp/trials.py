@@ -6,7 +6,7 @@ from pathlib import Path
 
 from strata.errors import StrataError
 from strata.paths import cached
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import Build
 from strata.runner.llamacpp.completion import ask
 from strata.runner.llamacpp.flags import Candidate, Flags, words

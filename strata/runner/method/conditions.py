@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from strata.pack.split import part_paths
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
 from strata.runner.method.page_cache import cached_bytes, evict
 
 _GPU_READINGS = {"gpu_sm_mhz": "clocks.sm", "gpu_memory_mhz": "clocks.mem", "gpu_temperature_c": "temperature.gpu"}

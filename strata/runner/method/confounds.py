@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from strata.runner.comparison import finished, paired
-from strata.runner.compose import Arm, flatten
-from strata.runner.folder import Sweep
-from strata.runner.results import Result
+from strata.runner.config.compose import Arm, flatten
+from strata.runner.records.comparison import finished, paired
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 _BUSY_CORES = 0.5
 _APART_S = 1800  # between two processes of a round, beyond the time of those in between

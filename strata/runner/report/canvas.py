@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from strata.runner.findings import ArmFindings
+from strata.runner.records.findings import ArmFindings
 from strata.runner.report.labels import arm_label, width
 
 WIDTH = 10.0  # inches

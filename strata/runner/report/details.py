@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from strata.runner import run_fields
-from strata.runner.compose import flatten
-from strata.runner.findings import ArmFindings, Findings
-from strata.runner.results import Result
+from strata.runner.config.compose import flatten
+from strata.runner.records import run_fields
+from strata.runner.records.findings import ArmFindings, Findings
+from strata.runner.records.results import Result
 from strata.runner.tables import ABSENT, figure
 
 _LOG_LINES, _LOG_BYTES = 20, 4000

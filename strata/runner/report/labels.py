@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from strata.runner.findings import ArmFindings, one_line
+from strata.runner.records.findings import ArmFindings, one_line
 
 _MOST_LINES = 4
 

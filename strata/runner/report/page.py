@@ -9,7 +9,7 @@ import jinja2
 from strata.errors import StrataError
 from strata.paths import replacing
 from strata.runner import tables
-from strata.runner.findings import Findings, printable
+from strata.runner.records.findings import Findings, printable
 from strata.runner.report import details
 from strata.runner.report.plots import draw_all
 from strata.runner.summary import as_markdown

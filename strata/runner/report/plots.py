@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from strata.runner.findings import COLOURS, ArmFindings, Findings
+from strata.runner.records.findings import COLOURS, ArmFindings, Findings
 from strata.runner.report import canvas, series
 from strata.runner.report.canvas import FAINT, INK, LEGEND_COLUMNS, MOST_ARMS, WIDTH
 from strata.runner.report.labels import arm_label, cut, policy_label

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.runner.compose import flatten
-from strata.runner.findings import ArmFindings, medians
-from strata.runner.results import Result
+from strata.runner.config.compose import flatten
+from strata.runner.records.findings import ArmFindings, medians
+from strata.runner.records.results import Result
 
 TIERS = {"V": "VRAM", "R": "RAM", "F": "file"}
 PARTS = (

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from strata.errors import StrataError
-from strata.runner import replaying
-from strata.runner.compose import SweepRequest, compose_request
-from strata.runner.findings import ArmFindings, Findings
-from strata.runner.overrides import choices_of, is_sweep_key, quoted
-from strata.runner.results import Result
+from strata.runner.arm import replaying
+from strata.runner.config.compose import SweepRequest, compose_request
+from strata.runner.config.overrides import choices_of, is_sweep_key, quoted
+from strata.runner.records.findings import ArmFindings, Findings
+from strata.runner.records.results import Result
 from strata.runner.sweep import run_sweep
 from strata.runner.tune.space import Choice, factors, placements
 from strata.runner.tune.winner import write_experiment

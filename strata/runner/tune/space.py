@@ -5,7 +5,7 @@ from pathlib import Path
 from strata.models import model_of
 from strata.models.mtp import read_head
 from strata.pack.pack import Pack
-from strata.runner.job import Job
+from strata.runner.arm.job import Job
 
 Choice = tuple[str, ...]
 PLACEMENTS: list[Choice] = [(), ("tier=follow",), ("STRATA_RAM_ADAPT=8",), ("tier=lru",), ("tier=static",)]

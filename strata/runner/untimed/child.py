@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from strata.errors import StrataError
 from strata.pack.pack import Pack
 from strata.paths import replacing
-from strata.runner.child import open_engine
-from strata.runner.forcing import Forcing
-from strata.runner.job import Job
+from strata.runner.arm.child import open_engine
+from strata.runner.arm.forcing import Forcing
+from strata.runner.arm.job import Job
 from strata.runner.untimed.fidelity import Likeliest, divergence, likeliest
 from strata.runner.untimed.task import KEPT_LOGITS, TASK, Task
 

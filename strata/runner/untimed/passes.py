@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from strata.runner.compose import Arm
-from strata.runner.folder import Sweep, fingerprint, numbered_folder
+from strata.runner.config.compose import Arm
 from strata.runner.process import Limits, run_process
+from strata.runner.records.folder import Sweep, fingerprint, numbered_folder
 from strata.runner.untimed.task import KEPT_LOGITS, TASK, Task
 
 _log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from typing import Any
 
 from strata.errors import StrataError
 from strata.paths import replacing
-from strata.runner.compose import Arm
-from strata.runner.job import Job
-from strata.runner.results import Result, append_result, recover_results, write_run_ids
-from strata.runner.sweep_keys import CompareKeys
+from strata.runner.arm.job import Job
+from strata.runner.config.compose import Arm
+from strata.runner.config.sweep_keys import CompareKeys
+from strata.runner.records.results import Result, append_result, recover_results, write_run_ids
 
 FORMAT = 1
 _TIMEOUT_OF_A_SWEEP_S = 3600

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from strata.runner.compose import Arm
-from strata.runner.findings import ArmFindings, Findings, colour_of, medians
-from strata.runner.folder import Sweep
-from strata.runner.results import Result
+from strata.runner.config.compose import Arm
+from strata.runner.records.findings import ArmFindings, Findings, colour_of, medians
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 _REQUEST_METRICS = ("decode_tok_s", "prompt_tok_s", "file_reads_per_token")
 _COMPARED = ("ratio", "prompt_ratio", "rounds", "kl_divergence", "top1_agreement")

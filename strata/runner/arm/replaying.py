@@ -12,8 +12,8 @@ from strata.engine.replay.rates import Rates
 from strata.engine.settings import Given, Settings, Wishes
 from strata.errors import StrataError
 from strata.pack.profile import Profile
-from strata.runner.job import Job, make_policies
-from strata.runner.measure import Reading, metrics_of, tier_metrics, tier_picture, timeline
+from strata.runner.arm.job import Job, make_policies
+from strata.runner.arm.measure import Reading, metrics_of, tier_metrics, tier_picture, timeline
 from strata.tiers.budget import Budget
 from strata.tiers.trace import Trace, TracedRequest
 

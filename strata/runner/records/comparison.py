@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from strata.paths import replacing
-from strata.runner.compose import Arm
-from strata.runner.folder import Sweep
+from strata.runner.config.compose import Arm
 from strata.runner.method.ratio import Ratio, paired_ratio
-from strata.runner.results import Result
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 FORMAT = 1
 

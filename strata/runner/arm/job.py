@@ -14,7 +14,7 @@ from strata.engine.loading import Policies
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
 from strata.errors import StrataError
-from strata.runner.schema import NO_LOOKAHEAD, NO_SPECULATION
+from strata.runner.config.schema import NO_LOOKAHEAD, NO_SPECULATION
 from strata.tiers.budget import Budget
 
 

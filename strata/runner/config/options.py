@@ -14,10 +14,10 @@ from strata.errors import StrataError
 from strata.paths import user_path
 from strata.policies.optimal import Optimal
 from strata.policies.pinning import PIN_GUARDS
-from strata.runner.job import make_policies
-from strata.runner.premise import PREMISES
-from strata.runner.source import Source, read_source
-from strata.runner.workload import Request, read_requests
+from strata.runner.arm.job import make_policies
+from strata.runner.arm.premise import PREMISES
+from strata.runner.config.source import Source, read_source
+from strata.runner.config.workload import Request, read_requests
 from strata.tiers.budget import Budget, parse_bytes
 from strata.tiers.file import FILE_IO
 

@@ -11,8 +11,8 @@ from strata.policies.lookahead import Auto, Lookahead
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.policies.speculation import Plain, Speculation
-from strata.runner.options import Options
-from strata.runner.schema import WorkloadConfig
+from strata.runner.config.options import Options
+from strata.runner.config.schema import WorkloadConfig
 from strata.tiers.residency import Tier
 
 _VARIABLES = {"STRATA_CACHE_DIR", "STRATA_LOCK_DIR", "STRATA_TERMINAL_FD"}  # beside those that are config keys

@@ -22,9 +22,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
 from strata.paths import shipped, user_path
-from strata.runner.overrides import choices_of, is_launcher_key, is_sweep_key, named_sets, quoted
-from strata.runner.schema import Config, default_keys, register_schemas
-from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys, check_sweep_keys
+from strata.runner.config.overrides import choices_of, is_launcher_key, is_sweep_key, named_sets, quoted
+from strata.runner.config.schema import Config, default_keys, register_schemas
+from strata.runner.config.sweep_keys import SWEEP_KEYS, SweepKeys, check_sweep_keys
 
 _log = logging.getLogger(__name__)
 _EXTRAS = {"ray": "ray", "submitit_local": "slurm", "submitit_slurm": "slurm"}  # by launcher

@@ -16,16 +16,16 @@ from strata.pack.pack import Pack
 from strata.pack.profile import Profile, stored_copy
 from strata.pack.synthetic.script import is_synthetic
 from strata.paths import user_path
-from strata.runner.compose import Arm
-from strata.runner.host_facts import host_facts
-from strata.runner.idle import idle_settings
-from strata.runner.job import Job, collecting_warnings
-from strata.runner.options import Options, read_options
-from strata.runner.premise import check_premise
-from strata.runner.replaying import open_trace, plan_replay, stamp_of
-from strata.runner.schema import with_later_keys
-from strata.runner.source import Source
-from strata.runner.workload import encode_requests
+from strata.runner.arm.host_facts import host_facts
+from strata.runner.arm.idle import idle_settings
+from strata.runner.arm.job import Job, collecting_warnings
+from strata.runner.arm.premise import check_premise
+from strata.runner.arm.replaying import open_trace, plan_replay, stamp_of
+from strata.runner.config.compose import Arm
+from strata.runner.config.options import Options, read_options
+from strata.runner.config.schema import with_later_keys
+from strata.runner.config.source import Source
+from strata.runner.config.workload import encode_requests
 from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)

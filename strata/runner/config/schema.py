@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
-from strata.runner.sweep_keys import SWEEP_KEYS, SweepKeys
+from strata.runner.config.sweep_keys import SWEEP_KEYS, SweepKeys
 
 NO_LOOKAHEAD = {"_target_": "strata.policies.lookahead.Never"}
 NO_SPECULATION = {"_target_": "strata.policies.speculation.Plain"}

@@ -9,7 +9,7 @@ from hydra.errors import HydraException
 
 from strata.errors import StrataError
 from strata.paths import user_path
-from strata.runner.sweep_keys import SWEEP_KEYS
+from strata.runner.config.sweep_keys import SWEEP_KEYS
 
 _HYDRA_KEYS = ("hydra.job.env_set", "hydra.searchpath", "hydra.mode")  # the others would have no effect
 _PATH_KEY = re.compile(r".*\.path|pack\.(save_)?profile|engine\.(bin|trace)|resume|runs")

@@ -23,13 +23,21 @@ from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.tokenizer import TextStream, Tokenizer
 from strata.paths import replacing
-from strata.runner import replaying
-from strata.runner.forcing import Forcing
-from strata.runner.job import Job, collecting_warnings, make_policies
-from strata.runner.measure import Reading, measure, metrics_of, speed_over_time, tier_metrics, tier_picture, timeline
-from strata.runner.premise import check_premise
-from strata.runner.prompt_bar import prompt_bar
-from strata.runner.tracing import save_recording
+from strata.runner.arm import replaying
+from strata.runner.arm.forcing import Forcing
+from strata.runner.arm.job import Job, collecting_warnings, make_policies
+from strata.runner.arm.measure import (
+    Reading,
+    measure,
+    metrics_of,
+    speed_over_time,
+    tier_metrics,
+    tier_picture,
+    timeline,
+)
+from strata.runner.arm.premise import check_premise
+from strata.runner.arm.prompt_bar import prompt_bar
+from strata.runner.arm.tracing import save_recording
 from strata.tiers.trace import Recording
 
 _PR_SET_PDEATHSIG = 1

@@ -12,8 +12,8 @@ from strata.engine.replay.rates import measure_rates
 from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.paths import replacing
-from strata.runner.job import Job
-from strata.runner.measure import Reading, totals_of
+from strata.runner.arm.job import Job
+from strata.runner.arm.measure import Reading, totals_of
 from strata.tiers.trace import Recording, Trace
 
 _log = logging.getLogger(__name__)

@@ -17,11 +17,11 @@ from typing import Any
 from urllib.parse import quote
 
 from strata.errors import StrataError, first_line
-from strata.runner import run_fields
-from strata.runner.compose import Arm, flatten
-from strata.runner.findings import ArmFindings, Findings, printable
-from strata.runner.folder import Sweep
-from strata.runner.results import Result
+from strata.runner.config.compose import Arm, flatten
+from strata.runner.records import run_fields
+from strata.runner.records.findings import ArmFindings, Findings, printable
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 _log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from strata.runner.comparison import Comparison, finished
-from strata.runner.compose import Arm
-from strata.runner.folder import Sweep
-from strata.runner.job import Job
-from strata.runner.results import Result
+from strata.runner.arm.job import Job
+from strata.runner.config.compose import Arm
+from strata.runner.records.comparison import Comparison, finished
+from strata.runner.records.folder import Sweep
+from strata.runner.records.results import Result
 
 COLOURS = (
     *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#555555"),  # colour-blind safe
