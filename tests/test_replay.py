@@ -150,7 +150,7 @@ def test_no_policy_beats_the_optimum_and_follow_beats_the_others(seed, vram, ram
 
 
 def test_the_estimate_adds_up_the_rates():
-    """With every expert on file, each layer waits for its three reads and then computes. With none, it only computes."""
+    """With every expert on file, a layer waits for its three reads and then computes. With none, it computes."""
     trace = drifting(0, slot_bytes=(10**6,) * 3)
     for ram, layer_s in [("0", 1e-4 + 3e-3 + 3e-4), ("100%", 3e-4)]:
         _, counters = replayed(trace, with_budgets(CPU, "0", ram))

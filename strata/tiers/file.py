@@ -5,7 +5,6 @@ import logging
 import mmap
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -78,12 +77,11 @@ class FileTier:
         self.check(self._library.file_stage(self.handle, expert, address_of(parts)))
         return [int(address) for address in parts]
 
-    def time_reads(self, experts: list[int], meanwhile: Callable[[], object]) -> tuple[float, float, float]:
+    def time_reads(self, experts: list[int]) -> tuple[float, float, float]:
         """Reads them as a pass would. The seconds until all had been asked for, the first had landed, and all had."""
         start = time.perf_counter()
         spares = [self._library.file_fetch(self.handle, expert, False) for expert in experts]
         asked = time.perf_counter()
-        meanwhile()
         landed = []
         for spare in spares:
             self._library.file_wait(self.handle, spare)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from strata.engine.loading import Policies
 from strata.engine.replay.rates import Rates
 from strata.engine.replay.store import EmptyStore, Instant
+from strata.engine.replay.traffic import traffic_of
 from strata.engine.settings import Settings
 from strata.engine.tiering import Tiering
 from strata.policies.lookahead import Decision
@@ -15,7 +16,6 @@ from strata.policies.optimal import Optimal, fewest_reads
 from strata.policies.routing import TailSkip
 from strata.tiers.budget import start_tiers
 from strata.tiers.mover import Mover
-from strata.tiers.residency import Tier
 from strata.tiers.spares import READ_SPARES
 from strata.tiers.trace import Ids, Trace, TracedRequest
 
@@ -24,7 +24,6 @@ class Player:
     def __init__(self, trace: Trace, settings: Settings, policies: Policies) -> None:
         self._trace, self._settings, self._skip = trace, settings, TailSkip(settings.skip_rank)
         self._rates, sizes = Rates(**trace.run["rates"]), trace.sizes
-        self._starts = np.arange(0, trace.ranking.size, sizes.experts)[:, None, None]
         self._start = start_tiers(sizes, trace.ranking, settings.vram, settings.ram)
 
         decision = policies.lookahead.decide(self._start)
@@ -74,34 +73,13 @@ class Player:
 
     def _needs(self) -> list[NDArray[np.int64]]:
         """Each window's experts that no placement could skip."""
-        leading = slice(self._skip.rank or None)
-        return [
-            self._distinct(ids[..., leading] + self._starts) for each in self._trace.requests for ids in each.windows
-        ]
+        starts, leading = np.arange(0, self._start.size, self._start.shape[1])[:, None, None], self._skip.rank or None
+        return [np.unique(ids[..., :leading] + starts) for each in self._trace.requests for ids in each.windows]
 
     def _pass(self, routed: Ids, predicted: Ids | None) -> float:
-        tiers, counts = self.store.tiers.ravel(), self.store.counts
-        needed = self._distinct(self._skip.served(routed + self._starts, self.store.tiers))
-        missed, ahead = needed[tiers[needed] == Tier.FILE], needed[:0]
-        self.store.land(on_file := missed)
-        if predicted is not None:
-            ahead = self._distinct((predicted[..., : self._skip.rank or None] + self._starts)[predicted[:, 0, 0] >= 0])
-            ahead = ahead[tiers[ahead] == Tier.FILE]
-            unforeseen = np.setdiff1d(missed, ahead, assume_unique=True)
-            counts["prefetch_reads"] += len(ahead)
-            counts["wasted_reads"] += len(ahead) - len(missed) + len(unforeseen)
-            missed = unforeseen
-        counts["demand_reads"] += len(missed)
-        resident = needed[tiers[needed] == Tier.RAM if self._settings.device == "cuda" else tiers[needed] != Tier.FILE]
-        return self._rates.pass_s(*map(self._bytes_by_layer, (resident, on_file, missed, ahead)))
-
-    def _distinct(self, experts: NDArray[np.int64]) -> NDArray[np.int64]:
-        """In file order."""
-        present = np.zeros(self._start.size, bool)
-        present[experts] = True
-        return np.flatnonzero(present)
-
-    def _bytes_by_layer(self, experts: NDArray[np.int64]) -> list[float]:
-        sizes = self._trace.sizes
-        layers = experts // sizes.experts
-        return [*map(float, np.bincount(layers, sizes.slot_bytes[layers], sizes.layers))]
+        traffic, counts = traffic_of(routed, predicted, self.store.tiers, self._settings), self.store.counts
+        self.store.land(traffic.on_file)
+        counts["demand_reads"] += len(traffic.missed)
+        counts["prefetch_reads"] += len(traffic.ahead)
+        counts["wasted_reads"] += len(traffic.ahead) + len(traffic.missed) - len(traffic.on_file)
+        return self._rates.pass_s(traffic, self._trace.sizes)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from strata.engine.engine import Engine
-from strata.engine.replay.rates import measure_rates
+from strata.engine.replay.probe import measure_rates
 from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.paths import replacing
@@ -43,9 +43,9 @@ def save_recording(recording: Recording, engine: Engine, job: Job, readings: lis
         entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
         left_out = totals["skipped"] + totals["vram_entries"] * (job.settings.device == "cuda")
         computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(entries, 1))
-        rates = measure_rates(
-            engine.store, job.settings, totals, sum(sum(reading.token_s) for reading in readings), computed
-        )
+        tokens = [token for reading in readings for token in reading.output_ids]
+        decode_s = sum(sum(reading.token_s) for reading in readings)
+        rates = measure_rates(engine, job.settings, tokens, totals, decode_s, computed)
         run = {
             "model": Path(job.model_path).name,
             "synthetic": job.synthetic,
