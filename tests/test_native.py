@@ -1,11 +1,21 @@
+import ctypes
+import itertools
+import mmap
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from strata.backends import native
+from strata.backends.host import Host
+from strata.backends.memory import address_of
+from strata.backends.native import supported_simd
 from strata.backends.pool_rate import pool_bytes_per_s
+from strata.backends.steps import Matmul, Matrix
 from strata.errors import StrataError
+from strata.pack.formats import FORMATS
 from strata.paths import shipped
 
 CPU_KERNELS = shipped("kernels") / "cpu"
@@ -33,3 +43,18 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
 
 def test_the_pools_rate_is_measured():
     assert 0 < pool_bytes_per_s(2, native.supported_simd()[0]) < float("inf")
+
+
+@pytest.mark.parametrize("simd", supported_simd())
+def test_no_kernel_reads_past_the_end_of_a_matrix(simd):
+    """With memory.file_io=mmap, an expert may end where the mapping does. A fault would end this process."""
+    pages = np.frombuffer(mmap.mmap(-1, 33 * mmap.PAGESIZE), np.uint8)
+    end = address_of(pages) + 32 * mmap.PAGESIZE
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    with closing(Host(1, simd)) as host:
+        for format, blocks, tokens in itertools.product(FORMATS.values(), (1, 3, 5), (1, 3)):
+            cols = blocks * max(format.block, 16)
+            x, y = np.ones((tokens, cols), np.float32), np.full((tokens, 16), np.nan, np.float32)
+            weights = Matrix(end - 16 * format.bytes_of(cols), format.id, 16, cols, format.bytes_of(cols))
+            host.replay(host.calls([Matmul.of([(weights, address_of(y))], address_of(x), tokens)]))
+            assert np.isfinite(y).all()

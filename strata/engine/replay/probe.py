@@ -27,7 +27,7 @@ _DRAGS = np.linspace(0, 3, 31).tolist()
 def measure_rates(
     engine: Engine, settings: Settings, tokens: list[int], totals: dict[str, float], decode_s: float, computed: float
 ) -> Rates:
-    """`totals` are the counters over that much decoding, which gave `tokens` and had the host compute that many bytes."""
+    """`totals` are the counters over that much decoding, which gave `tokens` and computed that many bytes."""
     store, host_s = engine.store, totals["host_pool_ms"] / 1e3
     size = int(store.layout.slot_bytes[0])
     rates = Rates(
