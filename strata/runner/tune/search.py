@@ -38,7 +38,7 @@ def tune(request: SweepRequest, config_dir: Path | None) -> bool:
 
 class _Search:
     def __init__(self, request: SweepRequest, config_dir: Path | None) -> None:
-        self._deadline = time.monotonic() + 60 * request.sweep_keys["tune.minutes"]
+        self._deadline = time.monotonic() + 60 * float(request.sweep_keys["tune.minutes"])
         self._config_dir, self._tokens = config_dir, request.arms[0].config["workload"]["max_tokens"]
         self._given = {key: value for key, [value] in choices_of(request.overrides).items() if key != "repeats"}
 
@@ -120,7 +120,7 @@ class _Search:
         """As the recording took, but with at most this many tokens a request."""
         metrics = self._sample.metrics
         cut = sum(max(0, len(request["output_ids"]) - tokens) for request in self._sample.requests)
-        return self._sample.ended - self._sample.started - float(cut / metrics["decode_tok_s"])
+        return self._sample.ended - self._sample.started - cut / metrics["decode_tok_s"]
 
     def _fit(self, arms: int, wanted: int, budget_s: float, fewest: int) -> tuple[int, int]:
         """Rounds and tokens. Answers are cut short to reach the wanted rounds, and then rounds are dropped."""
