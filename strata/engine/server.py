@@ -15,6 +15,7 @@ from strata.engine.protocol import Parser, Request
 from strata.engine.sampling import Penalised, Penalties
 from strata.engine.settings import Settings
 from strata.errors import StrataError
+from strata.tiers.budget import tier_bytes
 from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)
@@ -172,9 +173,7 @@ class Server:
 
     def _info(self) -> dict[str, object]:
         settings, store, policy = self._settings, self._engine.store, self._policy
-        vram_bytes, ram_bytes = (
-            int((store.tiers == tier).sum(axis=1) @ store.layout.slot_bytes) for tier in (Tier.VRAM, Tier.RAM)
-        )
+        vram_bytes, ram_bytes = (tier_bytes(store.layout, store.tiers, tier) for tier in (Tier.VRAM, Tier.RAM))
         width = policy.widest if policy.widest > 1 else 0
         return {
             "context": settings.max_context,
