@@ -2,17 +2,12 @@
 
 import ctypes
 import functools
-import hashlib
-import os
-import platform
-import shlex
-import subprocess
 from ctypes import c_bool, c_int, c_int64, c_void_p
 from pathlib import Path
 
 from strata.backends import codebooks
-from strata.errors import StrataError
-from strata.paths import cached, shipped
+from strata.c_compiler import load_c
+from strata.paths import shipped
 
 # The processor features that each instruction set needs, best first.
 _AVX2 = ("avx2", "fma", "f16c")
@@ -50,34 +45,9 @@ def compiler_flags(simd: str) -> list[str]:
 @functools.cache
 def load_library(simd: str) -> ctypes.CDLL:
     kernels = shipped("kernels")
-    sources = sorted(kernels.rglob("*.[ch]"))
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *compiler_flags(simd), "-shared", "-fPIC"]
-
-    key = hashlib.sha256(repr((command, _run([*command, "--version"]), platform.machine())).encode())
-    for source in sources:
-        key.update(source.read_bytes())
-    units = [str(source) for source in sources if source.suffix == ".c"]
-    path = cached(
-        f"kernels/{simd}-{key.hexdigest()[:24]}.so", lambda to: _run([*command, *units, "-o", str(to), "-lm"])
-    )
-
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise StrataError(f"Cannot load the compiled kernels: {error}. Delete that file to compile again.") from error
+    sources = sorted([*kernels.rglob("*.h"), *(kernels / "cpu").rglob("*.c")])
+    library = load_c(simd, sources, compiler_flags(simd))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
-
-
-def _run(command: list[str]) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    except OSError as error:
-        raise StrataError(
-            f"strata compiles its CPU kernels on first use and cannot run the C compiler `{command[0]}`. "
-            "Install gcc (on Debian and Ubuntu: build-essential), or set CC."
-        ) from error
-    except subprocess.CalledProcessError as error:
-        raise StrataError(f"`{command[0]}` could not compile the CPU kernels:\n{error.stderr[-2000:]}") from error

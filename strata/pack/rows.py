@@ -1,14 +1,21 @@
 """A matrix that stays in the file and is read by row: an embedding, or a table far larger than RAM."""
 
+import errno
 import os
 import weakref
-from functools import cached_property
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_void_p
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.c_compiler import load_c
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
+from strata.paths import shipped
+
+_REASONS = {errno.ENODATA: "the file has become shorter", errno.ERANGE: "it has no such row"}
 
 
 class RowTable:
@@ -16,26 +23,34 @@ class RowTable:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+        self._threads = len(os.sched_getaffinity(0))  # at most, and only for a prompt's rows
 
     def read(self, ids: NDArray[np.int64]) -> NDArray[np.uint8]:
         """The packed bytes of those rows, one after another."""
-        size = self.tensor.row_bytes
-        wanted = (self.tensor.offset + ids.ravel() * size).tolist()
-        offsets = list(dict.fromkeys(wanted))  # text repeats its tokens and n-grams
-        try:
-            for offset in offsets[1:]:  # start them all, so that the disk works on them together
-                os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_WILLNEED)
-            rows = {offset: os.pread(self._descriptor, size, offset) for offset in offsets}
-        except OSError as error:
-            raise StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: {error.strerror}.") from error
-        packed = bytearray().join([rows[offset] for offset in wanted])
-        if len(packed) != len(wanted) * size:
-            raise StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: the file has become shorter.")
-        return np.frombuffer(packed, np.uint8)
+        tensor, ids = self.tensor, np.ascontiguousarray(ids, np.int64)
+        packed = np.empty(ids.size * tensor.row_bytes, np.uint8)
+        table = self._descriptor, tensor.offset, tensor.shape[0], tensor.row_bytes
+        if code := _read_rows()(*table, ids.ctypes.data, ids.size, packed.ctypes.data, self._threads):
+            raise self._error(code)
+        return packed
 
     @cached_property
     def _descriptor(self) -> int:
-        descriptor = os.open(self.tensor.path, os.O_RDONLY)
+        try:
+            descriptor = os.open(self.tensor.path, os.O_RDONLY)
+        except OSError as error:
+            raise self._error(error.errno or errno.EIO) from error
         weakref.finalize(self, os.close, descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return descriptor
+
+    def _error(self, code: int) -> StrataError:
+        reason = _REASONS.get(code) or os.strerror(code)
+        return StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: {reason}.")
+
+
+@cache
+def _read_rows() -> Callable[..., int]:
+    function = load_c("rows", [shipped("kernels") / "pack/rows.c"], ["-D_GNU_SOURCE", "-O2", "-pthread"]).read_rows
+    function.argtypes = [c_int, c_int64, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int]
+    return function
