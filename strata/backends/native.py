@@ -11,7 +11,8 @@ from strata.paths import shipped
 
 # The processor features that each instruction set needs, best first.
 _AVX2 = ("avx2", "fma", "f16c")
-SIMD_FEATURES = {"avx512": (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512_vnni"), "avx2": _AVX2, "portable": ()}
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512vbmi", "avx512_vnni")
+SIMD_FEATURES = {"avx512": _AVX512, "avx2": _AVX2, "portable": ()}
 
 # Without contraction, a sum rounds the same way in every loop that computes it.
 FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi", "-pthread"]
