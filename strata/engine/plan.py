@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 
 import numpy as np
@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def tiers(self) -> NDArray[np.uint8]:
-        return start_tiers(self.layout, self.ranking, self.settings.vram, self.settings.ram)
+        return start_tiers(self.layout, self.ranking, self.settings.placed_vram, self.settings.ram)
 
     def __str__(self) -> str:
         lines, tiers = [f"Plan for {self.settings.device}:"], self.tiers
@@ -46,6 +46,9 @@ class Plan:
             experts = f"{(tiers == tier).sum():>7,} experts {mib(tier_bytes(self.layout, tiers, tier)):>11}"
             beside = ", ".join(f"{part} {mib(size)}" for part, size in self.beside.get(tier, {}).items() if size)
             lines.append(f"  {name:<4}{experts}" + f"  + {beside}" * bool(beside))
+        if slots := self.settings.cache_slots(self.layout):
+            cache_bytes = slots * int(self.layout.slot_bytes.sum())
+            lines.insert(2, f"  cache{slots * self.layout.layers:>6,} slots   {mib(cache_bytes):>11}  of VRAM too")
         return "\n".join(lines)
 
 
@@ -105,11 +108,12 @@ def resolve(
     in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
     vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
     ram_budget = wishes.ram or Budget(ram.room(), "bytes")
-    tiers = start_tiers(layout, ranking, vram_budget, ram_budget)
+    cached = _with_cache(Settings(vram=vram_budget, vram_cache=wishes.vram_cache), wishes, bool(gpu), in_vram, layout)
+    tiers = start_tiers(layout, ranking, cached.placed_vram, ram_budget)
     ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
 
     for key, wish, tier in [("memory.vram", wishes.vram, Tier.VRAM), ("memory.ram", wishes.ram, Tier.RAM)]:
-        if wish and wish.amount and not (tiers == tier).any():
+        if wish and wish.amount and not (tiers == tier).any() and not (tier is Tier.VRAM and cached.vram_cache):
             why = "VRAM holds them all" if (tiers == Tier.VRAM).all() else "it is smaller than one expert"
             _log.warning(f"{key} holds no expert: {why}.")
 
@@ -131,9 +135,25 @@ def resolve(
         chunk,
         (wishes.pin_mode or _choose_pin_mode(tier_bytes(layout, tiers, Tier.RAM), layout, machine)) if gpu else "none",
         skip_rank(wishes.skip, layout.used),
-        **{field.name: getattr(wishes, field.name) for field in fields(Given)},
+        **{field.name: getattr(wishes, field.name) for field in fields(Given)} | {"vram_cache": cached.vram_cache},
     )
     return Plan(settings, layout, ranking, beside)
+
+
+def _with_cache(
+    asked: Settings, wishes: Wishes, gpu: bool, in_vram: NDArray[np.uint8], layout: ExpertSizes
+) -> Settings:
+    """Without it, if it could hold nothing or would only keep experts out of VRAM."""
+    obstacles = {
+        "it needs the cuda device": not gpu,
+        "VRAM holds every expert": (in_vram == Tier.VRAM).all(),
+        "it is smaller than an expert for each layer": not asked.cache_slots(layout),
+        "it fills over PCIe, and memory.pcie_share is 0": wishes.pcie_share == 0,
+    }
+    if asked.vram_cache and (why := next((why for why, holds in obstacles.items() if holds), None)):
+        _log.warning(f"memory.vram_cache has no effect: {why}.")
+        return replace(asked, vram_cache=0.0)
+    return asked
 
 
 def _choose_pin_mode(needed: int, layout: ExpertLayout, machine: Machine) -> str:

@@ -1,8 +1,9 @@
 """What the user asks of an engine, and what that has come to on one machine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from strata.backends.shapes import KvOptions
+from strata.pack.experts import ExpertSizes
 from strata.tiers.budget import Budget
 from strata.tiers.spares import BACKGROUND_LODGINGS
 
@@ -18,6 +19,7 @@ class Given:
     prompt_cache: bool = False
     file_io: str = "direct"
     adapt_async: bool = False
+    vram_cache: float = 0.0  # the share of the VRAM budget that the GPU runs as a cache of the RAM tier
 
     @property
     def lodgings(self) -> int:
@@ -54,3 +56,13 @@ class Settings(Given):
     chunk: int = 512
     pin_mode: str = "bulk"  # on cuda
     skip_rank: int = 0
+
+    @property
+    def placed_vram(self) -> Budget:
+        """What the cache leaves to the placement policy."""
+        return replace(self.vram, amount=self.vram.amount * (1 - self.vram_cache))
+
+    def cache_slots(self, layout: ExpertSizes) -> int:
+        """Of each layer."""
+        a_slot_in_each = {"bytes": int(layout.slot_bytes.sum()), "slots": layout.layers, "%": 100 / layout.experts}
+        return min(int(self.vram.amount * self.vram_cache / a_slot_in_each[self.vram.unit]), layout.experts)
