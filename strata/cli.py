@@ -1,9 +1,8 @@
 """The `strata-run` command."""
 
 import argparse
-from pathlib import Path
 
-from strata.terminal import run_command
+from strata.terminal import config_parser, read_arguments, run_command
 
 _EXAMPLES = """\
 examples:
@@ -11,15 +10,20 @@ examples:
   strata-run pack.path=model.gguf memory.ram=24GiB
   strata-run -m STRATA_RAM_ADAPT=0,8 memory.vram=10% memory.ram=65% repeats=auto
   strata-run -m +experiment=ram_adapt
+  strata-run -m --config-dir mine tier=adaptive,my_policy workload.path=prompts.csv
   strata-run +experiment=tune tune.minutes=8  find the fastest lossless settings
   strata-run resume=runs/<sweep>              run and upload what that sweep still lacks
-  mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
+  MLFLOW_DISABLE_TELEMETRY=true mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
 
-groups:
-  pack=granite|flash_next|synthetic           engine=strata|replay|llamacpp
-  tier=adaptive|static|lru|follow|optimal     lookahead=auto|always|none|foresight
-  workload=languages|briefs|prefectures       speculation=none|lookup|mtp
-  +experiment=ram_adapt|lookahead|tune        hydra/launcher=ray|submitit_slurm|submitit_local
+groups (group=option picks a file of settings; the first is the default):
+  pack=granite|flash_next|synthetic           the model
+  workload=languages|briefs|prefectures       the prompts
+  tier=adaptive|static|lru|follow|optimal     how experts move between VRAM, RAM and the file
+  lookahead=auto|always|none|foresight        whether to predict the next layer's experts and read ahead
+  speculation=none|lookup|mtp                 who drafts tokens for the model to check
+  engine=strata|replay|llamacpp               what runs: strata, a saved trace, or llama.cpp
+  +experiment=lookahead|ram_adapt|tune        a ready-made study
+  hydra/launcher=basic|ray|submitit_slurm|submitit_local     where the rounds run
 
 common keys (--cfg job prints all of an arm's):
   pack.path                 a GGUF file, a folder, a Hugging Face id or hf://owner/repo/file.gguf
@@ -29,7 +33,7 @@ common keys (--cfg job prints all of an arm's):
   kv.max_context, kv.dtype  tokens; f16 or int8 (lossy)
   STRATA_RAM_ADAPT          the most experts to move from the file into RAM per window
   STRATA_ROUTE_TAIL_SKIP    skip experts from this rank on if they are outside VRAM (lossy)
-  workload.path             your own requests, as JSON Lines
+  workload.path             your own prompts: .jsonl, .json, .yaml, .csv, .tsv, or .txt with one on each line
   workload.replay           true: every arm emits the baseline's tokens
   trace                     true: save the routing, for engine=replay engine.trace=<file>
   workload.max_tokens, sampling.temperature, sampling.top_p, sampling.top_k
@@ -44,20 +48,15 @@ keys of a sweep:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="strata-run",
-        description="Runs a mixture-of-experts model across VRAM, RAM and its file, and records the run in MLflow.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = config_parser(
+        "strata-run",
+        "Runs a mixture-of-experts model across VRAM, RAM and its file, and records the run in MLflow.",
+        _EXAMPLES,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="sweep over key=a,b; the first arm is the baseline"
     )
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print each arm's config instead of running")
-    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of further config groups")
-    arguments = parser.parse_intermixed_args()
-
+    arguments = read_arguments(parser)
     run_command(lambda: _run(arguments))
 
 

@@ -2,11 +2,9 @@
 
 import argparse
 import os
-import sys
-from pathlib import Path
 
 from strata.errors import StrataError
-from strata.terminal import run_command
+from strata.terminal import config_parser, read_arguments, run_command
 
 _EXAMPLES = """\
 examples:
@@ -23,17 +21,12 @@ The config keys are those of strata-run.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="strata-serve",
-        description="Loads a model, and answers requests in a line protocol on standard input and output.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = config_parser(
+        "strata-serve",
+        "Loads a model, and answers requests in a line protocol on standard input and output.",
+        _EXAMPLES,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of serving")
-    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of further config groups")
-    arguments = parser.parse_intermixed_args()
-
+    arguments = read_arguments(parser)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's BLAS would start threads that spin beside the pool's
     run_command(lambda: _serve(arguments))
 
@@ -49,8 +42,8 @@ def _serve(arguments: argparse.Namespace) -> int:
         return 0
 
     # The protocol gets descriptors of its own, so that whatever else prints lands in the log.
-    requests, replies = os.fdopen(os.dup(sys.stdin.fileno()), "rb"), os.fdopen(os.dup(sys.stdout.fileno()), "wb", 0)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", 0)
+    os.dup2(2, 1)
     try:
         serve(request, requests, replies)
     except BrokenPipeError as error:

@@ -1,25 +1,53 @@
-"""What the commands share: the log on the terminal, errors without a traceback, and the exit status."""
+"""What the commands share: their options, the log on the terminal, errors without a traceback, and the exit status."""
 
+import argparse
 import contextlib
+import errno
+import io
 import logging
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from strata.errors import StrataError
+from strata.system import require_linux
+
+_REMEMBERED = 10_000  # messages; a server may run for months
+
+
+def config_parser(name: str, description: str, examples: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        name, description=description, epilog=examples, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="your own config groups and policies")
+    return parser
+
+
+def read_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    arguments, unknown = parser.parse_known_intermixed_args()
+    if unknown:
+        parser.error(f"there is no option {unknown[0]}. A setting has no dashes, as in threads=4. --help lists them.")
+    return arguments
 
 
 def run_command(command: Callable[[], int]) -> NoReturn:
-    """Exits with the status that `command` returns. SIGTERM reaches it as Ctrl-C does."""
-    _log_to_terminal()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Exits with the status that `command` returns. SIGTERM and a hang-up reach it as Ctrl-C does."""
     try:
-        if sys.platform != "linux":
-            raise StrataError("strata runs on Linux. On Windows, use it inside WSL2.")
-        sys.exit(command())
-    except StrataError as error:
+        require_linux()
+        _open_streams()
+        _log_to_terminal()
+        for number in _interrupts():
+            signal.signal(number, signal.default_int_handler)
+        status = command()
+        sys.stdout.flush()
+        sys.exit(status)
+    except (StrataError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -28,9 +56,9 @@ def run_command(command: Callable[[], int]) -> NoReturn:
 
 @contextlib.contextmanager
 def holding_interrupts() -> Iterator[None]:
-    """For work that must not stop half-way. Ctrl-C and SIGTERM take effect when it is done."""
+    """For work that must not stop half-way. Ctrl-C and its like take effect when it is done."""
     held: list[int] = []
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    signals = _interrupts() if threading.current_thread() is threading.main_thread() else []
     handlers = {number: signal.signal(number, lambda number, _: held.append(number)) for number in signals}
     try:
         yield
@@ -41,6 +69,40 @@ def holding_interrupts() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
+def _interrupts() -> list[signal.Signals]:
+    """Less those that are ignored, as under nohup."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
+class _Outlet(io.FileIO):
+    """Drops what nobody can read any more: a closed pipe or terminal must not cost a sweep its results."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
+
+
+def _open_streams() -> None:
+    """Makes the standard streams take any text, in any locale, whether or not they are open."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # or the next file opened would become that stream
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(
+            io.BufferedWriter(_Outlet(descriptor, "w", closefd=False)),
+            getattr(stream, "encoding", None),
+            errors="backslashreplace",
+            line_buffering=True,
+        )
+        for descriptor, stream in [(1, sys.stdout), (2, sys.stderr)]
+    )
+
+
 class _Terminal(logging.StreamHandler):  # type: ignore[type-arg]
     """Says each thing once, however many arms it concerns."""
 
@@ -49,6 +111,8 @@ class _Terminal(logging.StreamHandler):  # type: ignore[type-arg]
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if len(self._said) == _REMEMBERED:
+            self._said.clear()
         if record.getMessage() not in self._said:
             self._said.add(record.getMessage())
             super().emit(record)
