@@ -89,7 +89,7 @@ def test_a_replay_counts_what_the_live_run_did(model_file, tmp_path, policy, bud
     player, counters = replayed(
         Trace.load(tmp_path / "run.trace.npz"), with_budgets(settings, *budgets), placement=POLICIES[policy]()
     )
-    del live["tiering_ms"]
+    del live["tiering_ms"], live["move_wait_ms"]
     assert {name: counters[name] for name in live} == live and live["file_reads"] > 0
     np.testing.assert_array_equal(player.store.tiers, tiers)
 

@@ -50,7 +50,7 @@ def test_a_split_gives_the_whole_files_logits_from_every_tier(mixed_file, tmp_pa
     ids, parts = random_ids(20), split(mixed_file, tmp_path / "parts", **limits)
     with open_engine(mixed_file) as whole, open_engine(parts[-1], vram="20%", ram="30%") as pieces:
         np.testing.assert_array_equal(forced_logits(pieces, ids, 12), forced_logits(whole, ids, 12))
-        assert pieces.store.file.reads
+        assert pieces.counters()["file_reads"]
 
 
 def test_any_part_or_the_folder_opens_the_same_pack(parts):

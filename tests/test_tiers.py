@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -125,11 +126,13 @@ class Shuffled(Executor):
     def __init__(self, store, random):
         self.store, self.random, self.jobs = store, random, []
 
-    def submit(self, job):
-        is_read = job.func == self.store.read
-        target, size = (job.args[1], self.store.layout.slot_size(job.args[0])) if is_read else job.args[::2]
-        bytes_at(target, size)[:] = 0xEE
-        self.jobs.append((job, Future()))
+    def submit(self, job, *arguments):
+        reads = job == self.store.read
+        for target, _, size in (
+            [(arguments[1], 0, self.store.layout.slot_size(arguments[0]))] if reads else arguments[0]
+        ):
+            bytes_at(target, size)[:] = 0xEE
+        self.jobs.append((partial(job, *arguments), Future()))
         return self.jobs[-1][1]
 
     def run_some(self):
@@ -275,7 +278,7 @@ def test_an_exchange_with_vram_reads_nothing(layout):
         (incoming, outgoing), mover = pair_in(store, Tier.RAM, Tier.VRAM), Mover(store)
         mover.start([(incoming, outgoing)])
         assert (store.where(incoming)[0], store.where(outgoing)[0]) == (Tier.VRAM, Tier.RAM)
-        assert store.file.reads == mover.counts.promotion_reads == 0
+        assert store.read_counts()["demand_reads"] == mover.counts.promotion_reads == 0
 
 
 def test_a_policy_cannot_break_the_table(layout):

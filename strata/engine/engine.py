@@ -1,5 +1,6 @@
 """A loaded model, and the loop that generates with it."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
@@ -20,6 +21,7 @@ from strata.engine.speculator import Speculator
 from strata.errors import StrataError
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
+from strata.tiers.stopwatch import Stopwatch
 
 OnProgress = Callable[[int, int], None]  # (position, the prompt's length): before the first chunk, and after each
 
@@ -55,6 +57,7 @@ class Engine:
         self.position = 0
         self.reused = 0  # tokens of the last prompt that the cache spared
         self._last_pass: Sequence[int] = ()
+        self._in_passes, self._between_windows_s = Stopwatch(), 0.0
 
     def generate(
         self,
@@ -76,14 +79,9 @@ class Engine:
         yield from tokens
         left = max_tokens - len(tokens)
         while left and tokens[-1] not in end_ids:
-            room = min(left, self._settings.max_context - self.position)
-            window = self.speculator.draft(tokens[-1], self.position, room)
-            tokens = self._verify(window, sampler, seed, end_ids)
-            self.commit(len(tokens))
-            self.speculator.adapt(window, tokens)
+            tokens = self._decode(tokens[-1], left, sampler, seed, end_ids)
             yield from tokens
             left -= len(tokens)
-        self.store.file.check_unchanged()
 
     def prefill(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """Appends the tokens, and returns the logits that follow the last."""
@@ -127,7 +125,8 @@ class Engine:
 
     def counters(self) -> dict[str, float]:
         """Running totals. The difference of two readings describes the work between them."""
-        return self.tiering.counters() | self._backend.counters() | self.speculator.counts
+        own = {"between_windows_ms": 1e3 * self._between_windows_s}
+        return self.tiering.counters() | self._backend.counters() | self.speculator.counts | own
 
     def close(self) -> None:
         self._resources.close()
@@ -150,6 +149,21 @@ class Engine:
             on_progress(self.position, len(prompt))
         return logits
 
+    def _decode(self, token: int, left: int, sampler: Sampler, seed: int, end_ids: Collection[int]) -> list[int]:
+        """The one to `left` tokens that a window gives after `token`."""
+        started = self._python_clock()
+        window = self.speculator.draft(token, self.position, min(left, self._settings.max_context - self.position))
+        tokens = self._verify(window, sampler, seed, end_ids)
+        self.commit(len(tokens))
+        self.speculator.adapt(window, tokens)
+        self._between_windows_s += self._python_clock() - started
+        return tokens
+
+    def _python_clock(self) -> float:
+        """It stands still during passes, and while a move waits for a copy or a read."""
+        drafting_s = self._drafter.in_passes.seconds if self._drafter else 0
+        return time.perf_counter() - self._in_passes.seconds - drafting_s - self.tiering.waits.seconds
+
     def _verify(self, window: list[int], sampler: Sampler, seed: int, end_ids: Collection[int]) -> list[int]:
         """Samples as plain decoding would, for as long as each sample is the draft that the next row has seen."""
         tokens: list[int] = []
@@ -162,7 +176,10 @@ class Engine:
     def _run(self, program: Program, tokens: Sequence[int]) -> Output:
         self._cache.forget(self.position)
         self._last_pass = tokens
-        return program(tokens, self.position)
+        with self._in_passes:
+            output = program(tokens, self.position)
+        self.store.file.check_unchanged()  # before anything is made of what the pass has read
+        return output
 
     def _check(self, tokens: Sequence[int], position: int) -> None:
         check_tokens(tokens, self._model.vocabulary)

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from strata.backends.pool_rate import pool_bytes_per_s
+from strata.tiers.page_cache import evict
 
 _PROBE_TIMEOUT_S = 120
 _DRIVER_NODES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg")  # the last is WSL2's
@@ -52,9 +53,7 @@ class Machine:
 
     def unused_ram(self, dropping: Iterable[Path] = ()) -> int:
         """What holds not even cached pages, once those of these files are dropped."""
-        for path in dropping:
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(dropping)
         return int(min(psutil.virtual_memory().free, available_ram()))
 
     def pool_rate(self, threads: int, simd: str) -> float:

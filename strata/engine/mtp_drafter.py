@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.ops import Activation, Backend, Forward, Ops, Shelf, Storage
+from strata.backends.ops import Activation, Backend, Forward, Ops, Program, Shelf, Storage
 from strata.backends.shapes import MAX_WINDOW
 from strata.models.mtp import MtpHead
+from strata.tiers.stopwatch import Stopwatch
 
 _NEGLIGIBLE = 16.0  # logits further below the best are left out of the softmax, which spares most of its exponentials
 
@@ -55,11 +56,12 @@ class MtpDrafter:
 
     def __init__(self, head: MtpHead, backend: Backend, positions: int, chunk: int) -> None:
         self._backend, self._positions, self._token_ids = backend, positions, head.token_ids
+        self.in_passes = Stopwatch()
         self._passes = passes = HeadPasses(head, backend, positions, chunk)
         widths = sorted({*range(1, MAX_WINDOW + 1), min(chunk, positions)})
-        self._fills = {width: backend.record(passes.fill, width) for width in widths}
+        self._fills = {width: self._record(passes.fill, width) for width in widths}
         self._close, self._first_draft, self._next_draft = (
-            backend.record(forward, 1) for forward in (passes.close, passes.first_draft, passes.next_draft)
+            self._record(forward, 1) for forward in (passes.close, passes.first_draft, passes.next_draft)
         )
         self._closed_with: tuple[int, int] | None = None  # the token and position, if a draft has closed the open cell
 
@@ -75,7 +77,7 @@ class MtpDrafter:
             self._close(tokens[:1], position - 1)
         self._closed_with = None
         # A prompt's last chunk has any width. As the trunk's, its program then needs no new kernel or memory.
-        fill = self._fills.get(len(tokens)) or self._backend.record(self._passes.fill, len(tokens))
+        fill = self._fills.get(len(tokens)) or self._record(self._passes.fill, len(tokens))
         fill([*tokens[1:], tokens[-1]], position)  # any token will do for the open cell
 
     def drafts(self, token: int, position: int) -> Iterator[tuple[int, float]]:
@@ -97,3 +99,6 @@ class MtpDrafter:
             row = int(logits.argmax())
             token = row if self._token_ids is None else int(self._token_ids[row])
             yield token, logits
+
+    def _record(self, forward: Forward, width: int) -> Program:
+        return self.in_passes.timing(self._backend.record(forward, width))

@@ -1,13 +1,17 @@
 """From logits to a token. The random number depends on the seed and the position alone."""
 
+import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
+from strata.policies.ranking import highest
 
-_FIRST_CANDIDATES = 256
+_FIRST_CANDIDATES, _BLOCK, _DRAWS = 64, 1024, 64
+_COLDEST = 1e-20  # a lower temperature would overflow float32, and picks the same
 
 
 @dataclass(frozen=True)
@@ -31,33 +35,34 @@ class Sampler:
 
     def pick(self, logits: NDArray[np.float32], seed: int, position: int) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
-        if not (np.isfinite(logits[best]) and np.isfinite(logits.min())):
+        if not (math.isfinite(top := logits[best]) and math.isfinite(logits.min())):
             raise StrataError(f"The logits at position {position} are not finite. The model file may be damaged.")
         if self.temperature == 0:
             return best
-        below_best = logits - logits[best]
-        ids = self._survivors(below_best)
+        draw = _draws(seed, position // _DRAWS)[position % _DRAWS]
+        if not self.top_k and self.top_p == 1 and not self.min_p:
+            return _among_all(_weights(logits, top, self.temperature), draw)
+        ids = self._survivors(logits, top)
+        below_best = logits[ids] - top
+        weights = np.exp(below_best.astype(np.float64) / self.temperature)
         if self.min_p:
-            ids = ids[np.exp(below_best[ids]) >= self.min_p]
-        cumulative = np.cumsum(np.exp(below_best[ids].astype(np.float64) / self.temperature))
-        draw = np.random.Generator(np.random.Philox(key=seed, counter=position)).random()
-        return int(ids[np.searchsorted(cumulative, draw * cumulative[-1], side="right")])
+            weights *= np.exp(below_best) >= self.min_p
+        return int(ids[_place(weights, draw)])
 
-    def _survivors(self, logits: NDArray[np.float32]) -> NDArray[np.intp]:
-        if self.top_k:
-            ids = _top(logits, self.top_k)
-            return self._nucleus(ids, logits, np.exp(logits[ids]).sum(dtype=np.float64))
-        if self.top_p == 1:
-            return np.arange(len(logits))
+    def _survivors(self, logits: NDArray[np.float32], top: np.float32) -> NDArray[np.intp]:
+        """Of top-k and top-p. With neither, those that may survive min-p."""
+        if not self.top_k and self.top_p == 1:
+            return np.flatnonzero(logits >= top + np.float32(math.log(self.min_p) - 0.01))
         # The nucleus is nearly always short, so sort no more than it needs.
-        total, count = np.exp(logits).sum(dtype=np.float64), _FIRST_CANDIDATES
-        while len(ids := self._nucleus(_top(logits, count), logits, total)) == count:
+        total, count = 0 if self.top_k else float(_weights(logits, top, 1).sum()), self.top_k or _FIRST_CANDIDATES
+        while True:
+            ids = highest(logits, count)
+            if self.top_p < 1:
+                cumulative = np.exp(logits[ids] - top).cumsum(dtype=np.float64)
+                ids = ids[: cumulative.searchsorted(self.top_p * (total or cumulative[-1])) + 1]
+            if self.top_k or len(ids) < count:
+                return ids
             count *= 16
-        return ids
-
-    def _nucleus(self, ids: NDArray[np.intp], logits: NDArray[np.float32], total: np.float64) -> NDArray[np.intp]:
-        cumulative = np.cumsum(np.exp(logits[ids]), dtype=np.float64)
-        return ids if self.top_p == 1 else ids[: np.searchsorted(cumulative, self.top_p * total) + 1]
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,30 @@ class Penalised(Sampler):
         return self.history[-1]
 
 
-def _top(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The best ids, best first and lowest id on ties."""
-    count = min(count, len(logits))
-    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+@lru_cache(maxsize=1)
+def _draws(seed: int, block: int) -> list[float]:
+    """A generator is slow to make, so it serves a block of positions. Each value of its counter gives four numbers."""
+    generator = np.random.Generator(np.random.Philox(key=seed, counter=block * _DRAWS))
+    draws: list[float] = generator.random(4 * _DRAWS)[::4].tolist()
+    return draws
+
+
+def _weights(logits: NDArray[np.float32], top: np.float32, temperature: float) -> NDArray[np.float32]:
+    weights = logits - top
+    if temperature != 1:
+        weights *= np.float32(1 / max(temperature, _COLDEST))
+    return np.exp(weights, out=weights)
+
+
+def _place(weights: NDArray[np.floating], draw: float) -> int:
+    """The index whose share of the weights holds `draw`, which is from 0 to below 1."""
+    cumulative = weights.cumsum(dtype=np.float64)
+    return int(cumulative.searchsorted(draw * cumulative[-1], side="right"))
+
+
+def _among_all(weights: NDArray[np.float32], draw: float) -> int:
+    """As `_place`, but a running sum is slow: it finds the block first."""
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).astype(np.float64)
+    block = _place(sums, draw)
+    within = min(max((draw * sums.sum() - sums[:block].sum()) / sums[block], 0), 1 - 1e-12)
+    return block * _BLOCK + _place(weights[block * _BLOCK :][:_BLOCK], within)

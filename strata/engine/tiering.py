@@ -1,15 +1,13 @@
 """Between windows: shows the placement policy what happened, has its swaps made, and counts."""
 
-import time
-from dataclasses import asdict
-
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.policies.placement import Attentive, Placement, Start
 from strata.policies.routing import TailSkip
 from strata.tiers.mover import Mover
-from strata.tiers.residency import Tier
+from strata.tiers.residency import FILE, VRAM, Tier
+from strata.tiers.stopwatch import Stopwatch
 from strata.tiers.store import Store
 from strata.tiers.trace import Recording
 
@@ -26,7 +24,8 @@ class Tiering:
         self._counts = dict.fromkeys(("windows", "skipped", "lookahead_predictions", "misses", "foreseen"), 0)
         self._attentive = placement if isinstance(placement, Attentive) else None
         self._plan_is_owed = False
-        self._turn, self.seconds = 0, 0.0
+        self._turn = 0
+        self.busy, self.waits = Stopwatch(), mover.waits  # the second is part of the first
         self.recording: Recording | None = None
         if self._attentive:
             self._attentive.begin(Start(store.tiers.copy(), ranking, store.layout.slot_bytes, store.layout.used))
@@ -46,32 +45,25 @@ class Tiering:
 
     def before_window(self) -> None:
         """The policy is asked again as soon as its last swaps have landed, so none of its rules can starve."""
-        self.seconds -= time.perf_counter()
-        self._mover.advance()
-        self._plan_is_owed = not self._mover.idle
-        if self._mover.idle:
-            self._mover.start(self._placement.plan(self._tiers))
-        self._turn = self._store.spares.turn
-        self.seconds += time.perf_counter()
+        with self.busy:
+            self._mover.advance()
+            self._plan_is_owed = not self._mover.idle
+            if not self._plan_is_owed:
+                self._mover.start(self._placement.plan(self._tiers))
+            if self._attentive:
+                self._turn = self._store.spares.turn
 
     def after_window(self, routed: NDArray[np.int32], predicted: NDArray[np.int32] | None) -> None:
-        self.seconds -= time.perf_counter()
-        experts = routed + self._layer_starts
-        served = self._skip.served(experts, self._tiers)
-        self._entries += np.bincount(self._tiers.take(served), minlength=len(Tier))
-        self._counts["windows"] += 1
-        self._counts["skipped"] += experts.size - served.size
-        if predicted is not None:
-            self._score(experts, predicted)
-        self._placement.observe(routed)
-        # On a mapping, keeping takes a read. Window after window, those could put the next plan off for ever.
-        may_keep = not (self._plan_is_owed and self._store.mapped)
-        if self._attentive and may_keep and (read := self._store.spares.read_since(self._turn)).size:
-            tiers = self._tiers if self._mover.idle else self._mover.settled_tiers()
-            self._mover.start(self._attentive.keep(read[tiers.flat[read] == Tier.FILE], tiers))
-        if self.recording:
-            self.recording.add_window(routed, predicted)
-        self.seconds += time.perf_counter()
+        with self.busy:
+            self._count(routed + self._layer_starts, predicted)
+            self._placement.observe(routed)
+            # On a mapping, keeping takes a read. Window after window, those could put the next plan off for ever.
+            may_keep = not (self._plan_is_owed and self._store.mapped)
+            if self._attentive and may_keep and (read := self._store.spares.read_since(self._turn)).size:
+                tiers = self._tiers if self._mover.idle else self._mover.settled_tiers()
+                self._mover.start(self._attentive.keep(read[tiers.take(read) == FILE], tiers))
+            if self.recording:
+                self.recording.add_window(routed, predicted)
 
     def finish(self) -> None:
         """Waits for the moves in flight."""
@@ -83,17 +75,27 @@ class Tiering:
             **self._counts,
             **{f"{tier.name.lower()}_entries": int(self._entries[tier]) for tier in Tier},
             **reads,
-            **asdict(self._mover.counts),
+            **vars(self._mover.counts),
             "file_reads": reads["demand_reads"] + reads["prefetch_reads"] + self._mover.counts.promotion_reads,
-            "tiering_ms": 1e3 * self.seconds,
+            "tiering_ms": 1e3 * self.busy.seconds,
+            "move_wait_ms": 1e3 * self.waits.seconds,
         }
+
+    def _count(self, experts: NDArray[np.int64], predicted: NDArray[np.int32] | None) -> None:
+        served = self._skip.served(experts, self._tiers)
+        self._entries += np.bincount(self._tiers.take(served), minlength=len(self._entries))
+        self._counts["windows"] += 1
+        self._counts["skipped"] += experts.size - served.size
+        if predicted is not None:
+            self._score(experts, predicted)
 
     def _score(self, experts: NDArray[np.int64], predicted: NDArray[np.int32]) -> None:
         """Recall is over the entries outside VRAM, in the layers that got a prediction."""
-        made = predicted[:, 0, 0] >= 0
+        made = (predicted[:, 0, 0] >= 0).nonzero()[0]
         foreseen = np.zeros(self._tiers.size, bool)
-        foreseen[(predicted + self._layer_starts)[made]] = True
-        misses = experts[made][self._tiers.take(experts[made]) != Tier.VRAM]
-        self._counts["lookahead_predictions"] += int(made.sum()) * predicted.shape[1]
-        self._counts["misses"] += misses.size
-        self._counts["foreseen"] += int(foreseen[misses].sum())
+        foreseen[(predicted + self._layer_starts).take(made, axis=0)] = True
+        routed = experts.take(made, axis=0)
+        missed = self._tiers.take(routed) != VRAM
+        self._counts["lookahead_predictions"] += len(made) * predicted.shape[1]
+        self._counts["misses"] += int(np.count_nonzero(missed))
+        self._counts["foreseen"] += int(np.count_nonzero(missed & foreseen.take(routed)))

@@ -5,7 +5,8 @@ from numpy.typing import NDArray
 
 from strata.policies.forecast import Sequels, UseRates
 from strata.policies.placement import Attentive, Start, Swap
-from strata.tiers.residency import Tier
+from strata.policies.ranking import highest, lowest
+from strata.tiers.residency import FILE, RAM, VRAM
 
 _ROUND, _MOST_MOVES = 4, 96  # windows between rounds, and the most swaps into one tier and slot size in each
 # A move is two transfers, a hit saves about one, and a lead in rate lasts some 24 tokens.
@@ -37,15 +38,15 @@ class Follow(Attentive):
     def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
         """These cost no read and no copy, so any lead will do."""
         flat, forecast, swaps = tiers.ravel(), self._sequels.sharpen(self._rates.blend()), list[Swap]()
-        self._lost[self._latest[flat[self._latest] == Tier.FILE]] = True
+        self._lost[self._latest[flat.take(self._latest) == FILE]] = True
         self._lost[read] = False
         for kind in self._kinds:
-            if (in_ram := np.flatnonzero(kind & (flat == Tier.RAM))).size:
-                swaps += _trades(forecast, read[kind[read]], in_ram, 0)
+            if not (newcomers := read[kind[read]]).size:
+                continue
+            if (in_ram := _among(kind, flat == RAM)).size:
+                swaps += _trades(forecast, newcomers, in_ram, 0)
             else:  # with no RAM to pass through, keeping costs one transfer
-                swaps += _trades(
-                    forecast, read[kind[read]], np.flatnonzero(kind & (flat == Tier.VRAM)), _PAYING_LEAD / 2
-                )
+                swaps += _trades(forecast, newcomers, _among(kind, flat == VRAM), _PAYING_LEAD / 2)
         return swaps
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
@@ -53,31 +54,30 @@ class Follow(Attentive):
         if self._windows < _ROUND:
             return []
         rates, swaps = self._rates.blend(), list[Swap]()
+        vram, ram, file = (tiers.ravel() == tier for tier in (VRAM, RAM, FILE))
         for kind in self._kinds:
-            in_vram, in_ram, on_file = (np.flatnonzero(kind & (tiers.ravel() == tier)) for tier in Tier)
+            in_vram, in_ram, on_file = _among(kind, vram), _among(kind, ram), kind & file
             swaps += (
-                reads := _trades(rates, on_file[self._lost[on_file]], in_ram if in_ram.size else in_vram, _PAYING_LEAD)
+                reads := _trades(rates, _among(on_file, self._lost), in_ram if in_ram.size else in_vram, _PAYING_LEAD)
             )
-            if in_ram.size and on_file.size:
+            if in_vram.size and in_ram.size and on_file.any():
                 # In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
-                frontier = np.partition(rates[in_ram], len(in_ram) // _DOOMED)[len(in_ram) // _DOOMED]
-                rates[in_vram[rates[in_vram] < frontier]] -= _PAYING_LEAD
+                frontier = np.partition(rates.take(in_ram), len(in_ram) // _DOOMED)[len(in_ram) // _DOOMED]
+                rates[in_vram[rates.take(in_vram) < frontier]] -= _PAYING_LEAD
                 rates[[swap.outgoing for swap in reads]] = -np.inf
             swaps += _trades(rates, in_ram, in_vram, _PAYING_LEAD)
         self._windows, self._lost[:] = 0, False
         return swaps
 
 
+def _among(these: NDArray[np.bool], those: NDArray[np.bool]) -> NDArray[np.intp]:
+    return (these & those).nonzero()[0]
+
+
 def _trades(rates: NDArray[np.float32], rising: NDArray[np.intp], held: NDArray[np.intp], lead: float) -> list[Swap]:
     """The likeliest of `rising` for the least likely of `held`, while they lead by enough."""
     if not (count := min(_MOST_MOVES, len(rising), len(held))):
         return []
-    rising, held = _least(-rates[rising], rising, count), _least(rates[held], held, count)
+    rising, held = rising[highest(rates.take(rising), count)], held[lowest(rates.take(held), count)]
     pays = rates[rising] > rates[held] + lead
     return list(map(Swap, rising[pays].tolist(), held[pays].tolist()))
-
-
-def _least(keys: NDArray[np.float32], experts: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-    """In order, and lowest id first on ties, so that every processor's sort gives the same."""
-    least = np.flatnonzero(keys <= np.partition(keys, count - 1)[count - 1])
-    return experts[least[np.argsort(keys[least], kind="stable")[:count]]]

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
-from strata.policies.placement import Adaptive, Attentive, Start, Swap
+from strata.policies.placement import Adaptive, Attentive, Start, Swap, numbered
+from strata.policies.ranking import lowest
 from strata.tiers.budget import Budget
-from strata.tiers.residency import Tier
+from strata.tiers.residency import RAM
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Lru(Adaptive, Attentive):
     def begin(self, start: Start) -> None:
         """A slot serves one size, so each size gives the pool its share."""
         self._sizes = np.repeat(start.slot_bytes, start.tiers.shape[1])
-        in_ram = start.ranking[start.tiers.flat[start.ranking] == Tier.RAM][::-1]
+        in_ram = start.ranking[start.tiers.flat[start.ranking] == RAM][::-1]
         share = self.pool_share(self._sizes[in_ram])
         self._pooled = np.zeros(start.tiers.size, bool)
         for size in np.unique(start.slot_bytes):
@@ -45,7 +46,7 @@ class Lru(Adaptive, Attentive):
     def observe(self, routed: NDArray[np.int32]) -> None:
         super().observe(routed)
         layers = np.arange(len(routed))[:, None, None]
-        self._last_use.reshape(len(routed), -1)[layers, routed] = self._clock + layers
+        self._last_use[numbered(routed, len(self._last_use) // len(routed))] = self._clock + layers
         self._clock += len(routed)
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
@@ -55,15 +56,16 @@ class Lru(Adaptive, Attentive):
 
     def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
         """Leaves in the pool what admitting each read in turn would: the latest used of both."""
-        pool, swaps = np.flatnonzero(self._pooled & (tiers.ravel() == Tier.RAM)), list[Swap]()
+        pool, swaps = np.flatnonzero(self._pooled & (tiers.ravel() == RAM)), list[Swap]()
         for size in set(self._sizes[read].tolist()):
             newcomers, victims = read[self._sizes[read] == size][::-1], pool[self._sizes[pool] == size]
-            victims = victims[np.argsort(self._last_use[victims], kind="stable")[: len(newcomers)]]
+            victims = victims[lowest(self._last_use[victims], len(newcomers))]
             later = self._last_use[newcomers[: len(victims)]] > self._last_use[victims]
             swaps += map(Swap, newcomers[: len(victims)][later].tolist(), victims[later].tolist())
         self._trade_places(swaps)
         return swaps
 
     def _trade_places(self, swaps: list[Swap]) -> None:
+        pooled = self._pooled.data
         for incoming, outgoing in swaps:
-            self._pooled[incoming], self._pooled[outgoing] = self._pooled[outgoing], self._pooled[incoming]
+            pooled[incoming], pooled[outgoing] = pooled[outgoing], pooled[incoming]

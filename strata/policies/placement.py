@@ -1,12 +1,13 @@
 """Placement policies: which experts trade places before the next decode window."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.tiers.residency import Tier
+from strata.tiers.residency import FILE, RAM, VRAM
 
 # Thresholds on an expert's decayed count of routed entries.
 HOT = 2.0  # at least this, to move up a tier
@@ -15,12 +16,19 @@ COLD = 0.5  # below this, to give up a place in RAM
 RAM_PAIRS_PER_LAYER = 4
 _FORGOTTEN = 1e-30  # a count would otherwise end as a denormal, which is slow to multiply
 
+Pairs = tuple[NDArray[np.intp], NDArray[np.intp]]
+
 
 class Swap(NamedTuple):
     """Two experts, each as `layer * experts + id`, trade places. `incoming` is in the slower tier."""
 
     incoming: int
     outgoing: int
+
+
+def numbered(routed: NDArray[np.int32], experts: int) -> NDArray[np.intp]:
+    """[layers, tokens, used] ids, as `layer * experts + id`."""
+    return routed + np.arange(0, len(routed) * experts, experts)[:, None, None]
 
 
 class Start(NamedTuple):
@@ -84,7 +92,7 @@ class Adaptive:
             raise ValueError("every must be at least 1, swaps and ram_moves at least 0, and decay from 0 to 1")
 
     def observe(self, routed: NDArray[np.int32]) -> None:
-        np.add.at(self._counts, (np.arange(len(routed))[:, None, None], routed), np.float32(1))
+        np.add.at(self._counts.ravel(), numbered(routed, self._counts.shape[1]).ravel(), np.float32(1))
         self._windows += 1
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
@@ -94,48 +102,60 @@ class Adaptive:
         if self._windows >= self.every:
             swaps = self._vram_round(tiers)
             self._counts *= self.decay
-            self._counts[self._counts < _FORGOTTEN] = 0
+            self._counts *= self._counts >= _FORGOTTEN
             self._windows = 0
         if self.ram_moves:
-            swaps += self._ram_round(_after(tiers, swaps))
+            swaps += self._ram_round(_after(tiers, swaps) if swaps else tiers)
         return swaps
 
     def _vram_round(self, tiers: NDArray[np.uint8]) -> list[Swap]:
-        in_vram = tiers == Tier.VRAM
+        in_vram = tiers == VRAM
         pairs = _pair_up(self._counts, ~in_vram & (self._counts >= HOT), in_vram, tiers.shape[1])
         return _best(self._counts, pairs, VRAM_LEAD, self.swaps)
 
     def _ram_round(self, tiers: NDArray[np.uint8]) -> list[Swap]:
-        hot = (tiers == Tier.FILE) & (self._counts >= HOT)
-        cold = (tiers == Tier.RAM) & (self._counts < COLD)
+        hot = (tiers == FILE) & (self._counts >= HOT)
+        if not hot.any():
+            return []
+        cold = (tiers == RAM) & (self._counts < COLD)
         return _best(self._counts, _pair_up(self._counts, hot, cold, RAM_PAIRS_PER_LAYER), 0, self.ram_moves)
 
 
 def _pair_up(
     counts: NDArray[np.float32], candidates: NDArray[np.bool], victims: NDArray[np.bool], per_layer: int
-) -> list[Swap]:
+) -> Pairs:
     """In each layer, the i-th hottest candidate with the i-th coldest victim. Lower ids go first on ties."""
-    pairs: list[Swap] = []
-    for layer in np.flatnonzero(candidates.any(axis=1) & victims.any(axis=1)):
-        rising, falling = np.flatnonzero(candidates[layer]), np.flatnonzero(victims[layer])
-        rising = rising[np.argsort(-counts[layer, rising], kind="stable")[:per_layer]]
-        falling = falling[np.argsort(counts[layer, falling], kind="stable")[: len(rising)]]
-        first = layer * counts.shape[1]
-        pairs += map(Swap, (first + rising).tolist(), (first + falling).tolist())
-    return pairs
+    rising, first_rising = _by_layer(counts, candidates, hottest_first=True)
+    wanted = np.minimum(first_rising[1:] - first_rising[:-1], per_layer)
+    falling, first_falling = _by_layer(counts, victims & (wanted > 0)[:, None], hottest_first=False)
+    paired = np.minimum(wanted, first_falling[1:] - first_falling[:-1])
+    ranks = np.arange(paired.sum()) - (paired.cumsum() - paired).repeat(paired)
+    return rising[first_rising[:-1].repeat(paired) + ranks], falling[first_falling[:-1].repeat(paired) + ranks]
 
 
-def _best(counts: NDArray[np.float32], pairs: list[Swap], least_gain: float, most: int) -> list[Swap]:
+def _by_layer(counts: NDArray[np.float32], chosen: NDArray[np.bool], hottest_first: bool) -> Pairs:
+    """Those experts by layer, count and id; and the place where each layer starts, then where the last ends."""
+    experts = chosen.ravel().nonzero()[0]
+    layers = experts // counts.shape[1]
+    firsts = layers * counts.shape[1]
+    # One sort of integers does it all, since the bits of a float that is not negative rise with it.
+    bits = counts.view(np.int32).take(experts).astype(np.int64)
+    keys = layers << 47 | (bits ^ 0x7FFFFFFF if hottest_first else bits) << 16 | experts - firsts
+    keys.sort()
+    return firsts + (keys & 0xFFFF), layers.searchsorted(np.arange(len(counts) + 1))
+
+
+def _best(counts: NDArray[np.float32], pairs: Pairs, least_gain: float, most: int) -> list[Swap]:
     """The pairs that gain most, over all layers."""
-    if not pairs:
-        return []
-    incoming, outgoing = counts.ravel()[np.array(pairs)].T
-    gains = incoming - outgoing
-    return [pairs[i] for i in np.argsort(-gains, kind="stable")[:most] if gains[i] >= least_gain]
+    incoming, outgoing = pairs
+    gains = counts.take(incoming) - counts.take(outgoing)
+    enough = (gains >= least_gain).nonzero()[0]
+    best = enough[(-gains[enough]).argsort(kind="stable")[:most]]
+    return list(map(Swap, incoming[best].tolist(), outgoing[best].tolist()))
 
 
 def _after(tiers: NDArray[np.uint8], swaps: list[Swap]) -> NDArray[np.uint8]:
-    tiers = tiers.copy()
-    for incoming, outgoing in swaps:
-        tiers.flat[[incoming, outgoing]] = tiers.flat[[outgoing, incoming]]
-    return tiers
+    """No expert is in two of the swaps."""
+    after, experts = tiers.copy(), np.fromiter(chain.from_iterable(swaps), np.intp).reshape(-1, 2)
+    after.put(experts, tiers.take(experts[:, ::-1]))
+    return after

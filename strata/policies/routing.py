@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.tiers.residency import Tier
+from strata.tiers.residency import VRAM
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,6 @@ class TailSkip:
         """Of a window's [layers, tokens, used] experts, the entries that are computed."""
         if not self.rank:
             return experts.ravel()
-        needed = tiers.ravel() == Tier.VRAM
+        needed = tiers.ravel() == VRAM
         needed[experts[..., : self.rank]] = True
         return np.extract(needed[experts], experts)

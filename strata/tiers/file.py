@@ -30,13 +30,13 @@ class FileTier:
         self._library, self._layout, self._spares, self.mapped = load_library(simd), layout, spares, mapped
         # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
         others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
-        self._paths = [*layout.paths, *others]
+        self._paths = [path.absolute() for path in (*layout.paths, *others)]
         self._counts = np.zeros(len(_COUNTS), np.int64)
         with ExitStack() as files:
             self._descriptors = np.array([_open(path, os.O_DIRECT, files) for path in self._paths], np.int32)
             self._cached = [_open(path, 0, files) for path in layout.paths if mapped]
             self._maps = [np.frombuffer(mmap.mmap(each, 0, prot=mmap.PROT_READ), np.uint8) for each in self._cached]
-            self._stamps = self._stamp()
+            self._stamps = list(map(_stamp, self._descriptors.tolist()))
             self._map_addresses = np.array(list(map(address_of, self._maps)), np.uint64)
             setup = np.array(  # as FileSetup in kernels/cpu/file_tier.h
                 [
@@ -55,10 +55,6 @@ class FileTier:
     def counters(self) -> dict[str, int]:
         """Whole experts that passes have read."""
         return dict(zip(_COUNTS, self._counts.tolist(), strict=True))
-
-    @property
-    def reads(self) -> int:
-        return int(self._counts[:2].sum())
 
     def read(self, expert: int, slot: int, past_cache: bool = False) -> None:
         """Blocks, holds no GIL meanwhile, and is safe on any thread."""
@@ -104,11 +100,16 @@ class FileTier:
         self._files.close()
 
     def _changed(self) -> Path | None:
-        files = zip(self._paths, self._stamps, self._stamp(), strict=True)
-        return next((path for path, then, now in files if then != now), None)
+        return next((path for path, then in zip(self._paths, self._stamps, strict=True) if _stamp(path) != then), None)
 
-    def _stamp(self) -> list[tuple[int, int]]:
-        return [(status.st_size, status.st_mtime_ns) for status in map(os.fstat, self._descriptors.tolist())]
+
+def _stamp(file: Path | int) -> tuple[int, ...]:
+    """It changes with any write, even one that sets the modification time back, and with the file behind a name."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (or a descriptor)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _open(path: Path, flags: int, files: ExitStack) -> int:

@@ -12,6 +12,7 @@ class Tier(IntEnum):
     FILE = 2
 
 
+VRAM, RAM, FILE = map(int, Tier)  # NumPy compares a table with these seven times faster than with the enum
 MOVING = 3  # in place of a tier, where a policy is shown the table while moves are in flight
 
 
@@ -23,14 +24,25 @@ class Residency:
         self.vram = np.zeros(shape, np.uint64)  # slot addresses; 0 where the expert is not in that tier
         self.ram = np.zeros(shape, np.uint64)
         self.version = 0
+        self.changed_at = np.zeros(shape, np.int64)  # the version from which each expert has been where it is
+        # For one expert at a time, these are far quicker to index.
+        self._tiers, self._vram, self._ram, self._changed_at = (
+            table.ravel().data for table in (self.tiers, self.vram, self.ram, self.changed_at)
+        )
 
-    def where(self, expert: int) -> tuple[Tier, int]:
+    def where(self, expert: int) -> tuple[int, int]:
         """Its tier and its slot's address."""
-        return Tier(int(self.tiers.flat[expert])), int(self.vram.flat[expert] | self.ram.flat[expert])
+        return self._tiers[expert], self._vram[expert] | self._ram[expert]
 
-    def settle(self, expert: int | NDArray[np.int64], tier: Tier, slot: int | NDArray[np.int64] = 0) -> None:
-        """Call it only between passes, and only once the bytes are in the slot."""
-        self.tiers.flat[expert] = tier
-        self.vram.flat[expert] = slot if tier is Tier.VRAM else 0
-        self.ram.flat[expert] = slot if tier is Tier.RAM else 0
-        self.version += 1
+    def settle(self, expert: int, tier: int, slot: int) -> None:
+        """Call it only between passes. The bytes must be in the slot by the next."""
+        self._tiers[expert] = tier
+        self._vram[expert] = slot if tier == VRAM else 0
+        self._ram[expert] = slot if tier == RAM else 0
+        self._changed_at[expert] = self.version = self.version + 1
+
+    def settle_all(self, experts: NDArray[np.intp], tier: Tier, slots: NDArray[np.int64] | int = 0) -> None:
+        self.tiers.flat[experts] = tier
+        self.vram.flat[experts] = slots if tier == VRAM else 0
+        self.ram.flat[experts] = slots if tier == RAM else 0
+        self.changed_at.flat[experts] = self.version = self.version + 1

@@ -43,22 +43,23 @@ class Spares:
     @property
     def turn(self) -> int:
         """Of the latest read that is still held."""
-        return int(self._turns.max())
+        return int(self._turns[self._turns.argmax()])
 
     def read_since(self, turn: int) -> NDArray[np.int64]:
         """The experts read after that turn and still held, oldest first."""
-        recent = np.flatnonzero(self._turns > turn)
-        return self._holds[recent[np.argsort(self._turns[recent])]]
+        recent = (self._turns > turn).nonzero()[0]
+        return self._holds[recent[self._turns[recent].argsort()]]
 
     def forget(self) -> None:
         self._holds[:], self._turns[:] = -1, 0
 
-    def holds(self, expert: int) -> bool:
-        return bool((self._holds == expert).any())
-
-    def trade(self, expert: int, vacated: int) -> int:
-        """Gives up the slot that holds `expert`, and takes `vacated` in its place."""
+    def find(self, expert: int) -> int | None:
+        """The index of a spare that holds it."""
         index = int((self._holds == expert).argmax())
-        slot = int(self._slots[index])
+        return index if self._holds.item(index) == expert else None
+
+    def trade(self, index: int, vacated: int) -> int:
+        """Gives up that spare's slot, and takes `vacated` in its place."""
+        slot: int = self._slots.item(index)
         self._slots[index], self._holds[index], self._turns[index] = vacated, -1, 0
         return slot

@@ -12,6 +12,8 @@ from strata.tiers.file import FileTier
 from strata.tiers.residency import Residency, Tier
 from strata.tiers.spares import Spares, spare_bytes
 
+Copy = tuple[int, int, int]  # target, source, bytes
+
 _READERS = 8  # enough to keep a disk busy, and to fault pages in faster than it delivers
 
 
@@ -33,7 +35,8 @@ class Store(Residency, ABC):
         self.mapped = mapped  # passes compute on the page cache, so their reads leave nothing in the spare slots
 
     @abstractmethod
-    def copy(self, target: int, source: int, count: int) -> None: ...
+    def copy_all(self, copies: Sequence[Copy]) -> None:
+        """In order, on any thread. All have landed on return."""
 
     @abstractmethod
     def read(self, expert: int, slot: int) -> None: ...
@@ -73,10 +76,11 @@ class TieredStore(Store):
             list(readers.map(load, range(_READERS)))
         if loads:
             indices, slots, _ = np.array(loads).T
-            self.settle(indices, tier, slots)
+            self.settle_all(indices, tier, slots)
 
-    def copy(self, target: int, source: int, count: int) -> None:
-        self.memory.copy(target, source, count)
+    def copy_all(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            self.memory.copy(*copy)
 
     def read(self, expert: int, slot: int) -> None:
         self.file.read(expert, slot)

@@ -1,6 +1,7 @@
 """Plays a trace to the engine's own tiering, and stands in for the passes."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Player:
             decision = Decision(False, "the trace has no predictions; lookahead=always records them")
         spares = READ_SPARES
         if isinstance(policies.placement, Optimal):
-            policies.placement.foresee(self._needs())
+            policies.placement.foresee(self._needs)
             decision, spares = Decision(False, "tier=optimal reads only what it needs"), self._start.size
         self._predicts = decision.predicts
         self.decisions = {
@@ -54,7 +55,7 @@ class Player:
         for index, routed in enumerate(request.windows):
             store.copied_bytes = store.promoted_bytes = 0
             predicted = request.predictions[index] if self._predicts else None
-            policy_s = self.tiering.seconds
+            policy_s = self.tiering.busy.seconds
             self.tiering.before_window()
             seconds = self._pass(routed, predicted)
             self.tiering.after_window(
@@ -63,14 +64,15 @@ class Player:
             if not self._settings.adapt_async:
                 seconds += rates.copy * store.copied_bytes + rates.transfer * store.promoted_bytes
                 seconds += rates.latency * store.promoted_bytes / float(store.layout.slot_bytes.mean())
-            yield seconds + self.tiering.seconds - policy_s
+            yield seconds + self.tiering.busy.seconds - policy_s
 
     def optimal_reads(self) -> int:
         """In the measured requests."""
-        reads = fewest_reads(self._needs(), self._start, self._trace.sizes.slot_bytes)
+        reads = fewest_reads(self._needs, self._start, self._trace.sizes.slot_bytes)
         measured = [request.measured for request in self._trace.requests for _ in request.windows]
         return int(reads[np.array(measured, bool)].sum())
 
+    @cached_property
     def _needs(self) -> list[NDArray[np.int64]]:
         """Each window's experts that no placement could skip."""
         starts, leading = np.arange(0, self._start.size, self._start.shape[1])[:, None, None], self._skip.rank or None

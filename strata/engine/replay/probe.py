@@ -77,9 +77,9 @@ def _with_drag(rates: Rates, engine: Engine, settings: Settings, tokens: list[in
     for turn in random.choice(tokens, (_TURNS, _WINDOWS)).tolist():
         plain_s, plain = run(turn)
         hidden = np.flatnonzero((slots != 0) & (random.random(slots.size) < _HIDDEN))
-        store.settle(hidden, Tier.FILE)
+        store.settle_all(hidden, Tier.FILE)
         reading_s, reading = run(turn)
-        store.settle(hidden, Tier.RAM, slots[hidden])
+        store.settle_all(hidden, Tier.RAM, slots[hidden])
         extra_s.append(reading_s - plain_s)
         without += reading
         with_all += plain
@@ -101,6 +101,6 @@ def _copy_s(store: TieredStore, size: int) -> float:
     seconds = []
     for source in next(each for each in [*slots, spares] if each.size)[:_TRIALS].tolist():
         start = time.perf_counter()
-        store.copy(store.spares.lodgings[size][0], source, size)
+        store.copy_all([(store.spares.lodgings[size][0], source, size)])
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)

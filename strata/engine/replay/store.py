@@ -1,6 +1,6 @@
 """The tiers without their bytes: the real table and spare slots, over made-up addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata.pack.experts import ExpertSizes
 from strata.tiers.residency import Tier
 from strata.tiers.spares import Spares
-from strata.tiers.store import Arena, Store
+from strata.tiers.store import Arena, Copy, Store
 
 
 class EmptyStore(Store):
@@ -19,13 +19,13 @@ class EmptyStore(Store):
         super().__init__(sizes, Spares(sizes, lodgings, addresses.carve, spares), mapped)
         for tier in (Tier.VRAM, Tier.RAM):
             experts = np.flatnonzero(tiers == tier)
-            self.settle(experts, tier, experts + 1)
+            self.settle_all(experts, tier, experts + 1)
         self.counts = dict.fromkeys(("demand_reads", "prefetch_reads", "wasted_reads"), 0)
         self.copied_bytes = self.promoted_bytes = 0
         self._turn = 0
 
-    def copy(self, target: int, source: int, count: int) -> None:
-        self.copied_bytes += count
+    def copy_all(self, copies: Sequence[Copy]) -> None:
+        self.copied_bytes += sum(count for _, _, count in copies)
 
     def read(self, expert: int, slot: int) -> None:
         self.promoted_bytes += self.layout.slot_size(expert)
