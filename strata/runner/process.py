@@ -11,13 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from strata.runner.arm.job import Job
+from strata.runner.arm.lifetime import JOB, OUTCOME
 from strata.runner.arm.prompt_bar import TERMINAL_VARIABLE
 from strata.runner.config.compose import Arm
+from strata.runner.method.memory_cap import memory_cap
 
 LOG = "stderr.log"
 _ENVIRONMENT = {
@@ -43,11 +45,19 @@ class Ending:
 
 def run_process(module: str, arm: Arm, job: Job, folder: Path, limits: Limits, show_text: bool = False) -> Ending:
     """`module` reads job.json in `folder`, and writes outcome.json there."""
-    (folder / "job.json").write_text(json.dumps(asdict(job)))
+    with memory_cap(job.memory_cap) as prefix:
+        command = [sys.executable, "-P", "-m", module, str(folder), str(os.getpid())]
+        if job.llamacpp_bin:  # whose share is not to pay for the Python that drives it
+            job, prefix = replace(job, cap_prefix=prefix), []
+        (folder / JOB).write_text(json.dumps(asdict(job)))
+        return _run([*prefix, *command], arm, folder, limits, show_text)
+
+
+def _run(command: list[str], arm: Arm, folder: Path, limits: Limits, show_text: bool) -> Ending:
     oom_kills = _oom_kills()
     with (folder / LOG).open("wb") as log, os.fdopen(os.dup(2), "wb") as terminal:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(folder), str(os.getpid())],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=None if show_text else subprocess.DEVNULL,
             stderr=log,
@@ -69,11 +79,12 @@ def run_process(module: str, arm: Arm, job: Job, folder: Path, limits: Limits, s
     if not in_time:
         cause = f"The process was ended after timeout={limits.timeout_s:g} seconds. Raise that if it did not hang."
     elif child.returncode == -signal.SIGKILL and _oom_kills() > oom_kills:
-        cause = "The kernel ended the process for lack of memory (signal 9). Lower memory.ram."
-    elif child.returncode or not (folder / "outcome.json").exists():
+        remedy = "Give memory.cap a larger size" if arm.config["memory"].get("cap") else "Lower memory.ram"
+        cause = f"The kernel ended the process for lack of memory (signal 9). {remedy}."
+    elif child.returncode or not (folder / OUTCOME).exists():
         cause = _cause(child.returncode, folder / LOG)
     else:
-        return Ending(child.pid, json.loads((folder / "outcome.json").read_text()))
+        return Ending(child.pid, json.loads((folder / OUTCOME).read_text()))
     return Ending(child.pid, {"error": f"{cause} Its log is {folder / LOG}."})
 
 

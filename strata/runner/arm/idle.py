@@ -29,12 +29,14 @@ def idle_settings(config: dict[str, Any], options: Options, plan: Plan, model: M
             *_lookahead(options.policies.lookahead, plan, in_use),
             *_memory(options, plan, in_use, model),
         ]
-    if options.trace:
+    if options.replayed_trace:
         idle += [
             (key, "a replay takes it from the trace, or has no use for it") for key in _beyond_replay(config, options)
         ]
     elif config["engine"]["trace"]:
         idle.append(("engine.trace", "only engine=replay plays it"))
+    if options.vram_total and plan.settings.device != "cuda" and not options.replayed_trace:
+        idle.append(("memory.vram_total", "it needs the cuda device"))
     idle += _speculation(options.policies.speculation)
     if options.wishes.prompt_cache and len(options.requests) * len(config["workload"]["seeds"]) == 1:
         idle.append(("workload.prompt_cache", "there is only one request"))
@@ -72,6 +74,8 @@ def _beyond_replay(config: dict[str, Any], options: Options) -> list[str]:
         "threads": wishes.threads,
         "simd": wishes.simd,
         "memory.pcie_share": wishes.pcie_share is not None,
+        "memory.cap": options.cap,
+        "memory.vram_total": options.vram_total,
         "prefill.chunk": wishes.chunk,
         "kv.dtype": wishes.kv.dtype != "f16",
         "kv.resident": wishes.kv.resident,
@@ -79,6 +83,7 @@ def _beyond_replay(config: dict[str, Any], options: Options) -> list[str]:
         "lookahead.device": options.policies.lookahead.device != "auto",
         "Foresight's copying": wishes.guest_slots,
         "workload.path": config["workload"]["path"],
+        "workload.prompt_tokens": config["workload"]["prompt_tokens"],
         "workload.max_tokens": config["workload"]["max_tokens"] != WorkloadConfig.max_tokens,
         "sampling.temperature": options.sampler.temperature,
         "trace": config["trace"],

@@ -4,16 +4,22 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException
 from hydra.utils import instantiate
 
 from strata.backends.shapes import KvOptions
+from strata.engine.engine import Engine
 from strata.engine.loading import Policies
 from strata.engine.sampling import Sampler
 from strata.engine.settings import Settings
+from strata.engine.speculator import head_for
 from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.pack.profile import Profile
 from strata.runner.config.schema import NO_LOOKAHEAD, NO_SPECULATION
 from strata.tiers.budget import Budget
 
@@ -44,6 +50,15 @@ class Job:
     trace: bool = False
     save_profile: str | None = None
     trace_path: str | None = None  # that this arm replays. It has no model then, and the stamp is the trace's.
+    llamacpp_flags: list[str] | None = None  # the user's, in place of trials
+    vram_total: int | None = None  # bytes
+    vram_reserve: int = 0  # of that total
+    memory_cap: int | None = None  # bytes
+    cap_prefix: list[str] = field(default_factory=list)  # puts llama-server under that cap. New for each process.
+
+    @property
+    def is_prompt_only(self) -> bool:
+        return self.max_tokens == 1
 
     @property
     def requests(self) -> list[tuple[str, int]]:
@@ -59,6 +74,26 @@ class Job:
             "sampler": Sampler(**fields["sampler"]),
         }
         return Job(**fields | typed)
+
+
+def open_pack(job: Job) -> Pack:
+    pack = Pack(Path(job.model_path))
+    check_unchanged(job, pack.path, pack.stamp)
+    return pack
+
+
+def check_unchanged(job: Job, path: Path, stamp: str) -> None:
+    if stamp != job.model_stamp:
+        raise StrataError(f"{path} has changed since this sweep began. Start a new sweep.")
+
+
+def open_engine(job: Job, pack: Pack | None = None) -> Engine:
+    pack = pack or open_pack(job)
+    model = model_of(pack)
+    ranking = Profile.load(Path(job.profile_path), model.experts.shape).ranking()
+    policies = make_policies(job.tier, job.lookahead, job.speculation)
+    head = head_for(policies.speculation, pack, model)
+    return Engine(model, job.settings, ranking, policies, head, pack.tokenizer.end_ids)
 
 
 def make_policies(

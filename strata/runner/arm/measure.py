@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.engine.engine import Engine
+from strata.runner.arm.traffic import vram_entries
 from strata.tiers.budget import tier_bytes
 from strata.tiers.residency import Tier
 from strata.tiers.store import Store
@@ -60,6 +61,10 @@ def totals_of(readings: list[Reading]) -> dict[str, float]:
     return totals
 
 
+def routed_entries(totals: dict[str, float]) -> float:
+    return totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
+
+
 def tier_metrics(store: Store) -> dict[str, float]:
     counts = np.bincount(store.tiers.ravel(), minlength=len(Tier)).tolist()
     ram_mib = tier_bytes(store.layout, store.tiers, Tier.RAM) / 2**20
@@ -89,10 +94,9 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
     }
     if not token_s:
         return metrics
-    entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
+    entries, in_vram = routed_entries(totals), vram_entries(totals)
     per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "wasted_reads", "skipped"]
     per_token += [name for name in totals if name.endswith("_ms") or name.startswith("foresight_")]
-    guests = totals.get("foresight_hits", 0)
     if totals["drafts_offered"]:
         metrics["draft_acceptance"] = totals["drafts_accepted"] / totals["drafts_offered"]
     if totals["misses"]:
@@ -103,8 +107,8 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
         "token_ms_p50": 1e3 * float(np.percentile(token_s, 50)),
         "token_ms_p99": 1e3 * float(np.percentile(token_s, 99)),
         "tokens_per_window": len(token_s) / totals["windows"],
-        "vram_hit_rate": (totals["vram_entries"] + guests) / entries,
-        "ram_hit_rate": (totals["ram_entries"] - guests) / entries,
+        "vram_hit_rate": in_vram / entries,
+        "ram_hit_rate": (totals["vram_entries"] + totals["ram_entries"] - in_vram) / entries,
         **{f"{name}_per_token": totals[name] / len(token_s) for name in per_token},
     }
 
@@ -121,7 +125,3 @@ def timeline(readings: list[Reading], names: list[str]) -> list[dict[str, Any]]:
                 point["file_reads_per_token"] = (reads[first + len(stretch)] - reads[first]) / len(stretch)
             points.append(point)
     return points
-
-
-def speed_over_time(readings: list[Reading]) -> list[tuple[int, float]]:
-    return [(point["token"], point["tok_s"]) for point in timeline(readings, [""] * len(readings))]

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from strata.engine.calibration import profile_path
 from strata.engine.engine import check_tokens
@@ -20,13 +21,17 @@ from strata.runner.arm.host_facts import host_facts
 from strata.runner.arm.idle import idle_settings
 from strata.runner.arm.job import Job, collecting_warnings
 from strata.runner.arm.premise import check_premise
-from strata.runner.arm.replaying import open_trace, plan_replay, stamp_of
+from strata.runner.arm.replaying import open_trace, plan_replay, stamp_of, with_profile
+from strata.runner.arm.sizing import host_bytes, of_length, ram_leaving, with_smaller_card
 from strata.runner.config.compose import Arm
 from strata.runner.config.options import Options, read_options
 from strata.runner.config.schema import with_later_keys
 from strata.runner.config.source import Source
 from strata.runner.config.workload import encode_requests
+from strata.runner.method.memory_cap import memory_cap
+from strata.tiers.budget import Budget
 from strata.tiers.residency import Tier
+from strata.tiers.trace import Trace
 
 _log = logging.getLogger(__name__)
 _IDENTITY = ("name", "cpu", "cores", "gpu", "strata", "git_commit", "git_dirty")  # among the host's facts
@@ -44,7 +49,7 @@ class _Draft:
 
 
 def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
-    """A bad value in any arm stops all. An arm that cannot run on this model or machine gets its error instead."""
+    """A bad value or a failed premise stops all arms. One that cannot run on this model or machine gets its error."""
     arms = [replace(arm, config=with_later_keys(arm.config)) for arm in arms]
     options = [read_options(arm.config) for arm in arms]
 
@@ -53,17 +58,20 @@ def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
         pack = Pack(source.file())
         return pack, model_of(pack)
 
-    drafts, jobs = [], dict[str, Job | StrataError]()
+    load_trace, drafts, jobs = cache(open_trace), [], dict[str, Job | StrataError]()
     for arm, own in zip(arms, options, strict=True):
         try:
-            if own.source:
-                refuse_impossible(own.wishes, machine)
-                drafts.append(_draft(arm, own, *open_model(own.source), machine))
+            if own.replayed_trace:
+                drafts.append(_draft_replay(arm, own, load_trace(own.replayed_trace), machine))
             else:
-                drafts.append(_draft_replay(arm, own, machine))
+                _refuse_impossible(own, machine)
+                drafts.append(_draft(arm, own, *open_model(own.source), machine))
         except StrataError as error:
             jobs[arm.name] = error
-    return jobs | {draft.arm.name: _finish(draft, drafts) for draft in drafts}
+    if any(own.llamacpp_flags is not None for own in options) and not any(own.llamacpp_bin for own in options):
+        _log.warning("engine.flags has no effect: no arm has engine=llamacpp.")
+    drafts = [_matched(draft, _peers(draft, drafts)) for draft in drafts]
+    return jobs | {draft.arm.name: _finish(draft, _peers(draft, drafts)) for draft in drafts}
 
 
 def rehost(job: Job, machine: Machine) -> Job:
@@ -76,13 +84,23 @@ def rehost(job: Job, machine: Machine) -> Job:
     return replace(job, host=host, warnings=job.warnings + warnings * bool(changed))
 
 
-def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machine) -> _Draft:
+def _refuse_impossible(options: Options, machine: Machine) -> None:
+    """Before a model is fetched or written."""
+    refuse_impossible(options.wishes, machine)
     if options.llamacpp_bin:
         from strata.runner.llamacpp import check_build
 
         check_build(options.llamacpp_bin)
+    if options.cap:
+        with memory_cap(machine.total_ram):
+            pass
+
+
+def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machine) -> _Draft:
     workload = arm.config["workload"]
     prompts = encode_requests(options.requests, pack)
+    if workload["prompt_tokens"]:
+        prompts = of_length(prompts, workload["prompt_tokens"], pack)
     new_tokens = max(workload["max_tokens"], workload["warmup_tokens"])
     with collecting_warnings() as warnings:
         for name, ids in prompts.items():
@@ -93,7 +111,12 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         else:
             profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
-        plan = resolve(options.wishes, model, ranking, machine, head, options.policies.lookahead.device == "cpu")
+        card, host_routers = with_smaller_card(machine, options.vram_total), options.policies.lookahead.device == "cpu"
+        wishes = options.wishes
+        if options.on_file:
+            without_ram = resolve(replace(wishes, ram=Budget(0, "slots"), pcie_share=None), model, ranking, card, head)
+            wishes = replace(wishes, ram=ram_leaving(options.on_file, without_ram))
+        plan = resolve(wishes, model, ranking, card, head, host_routers)
     settings, speculation = plan.settings, arm.config["speculation"]
     if speculation.get("path"):
         speculation = speculation | {"path": str(user_path(speculation["path"]))}
@@ -119,19 +142,23 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         premise=arm.config["premise"],
         trace=arm.config["trace"],
         save_profile=str(options.save_profile) if options.save_profile else None,
+        llamacpp_flags=options.llamacpp_flags if options.llamacpp_bin else None,
+        vram_total=options.vram_total if settings.device == "cuda" else None,
+        vram_reserve=wishes.vram_reserve,
     )
     return _Draft(arm, options, job, plan, model)
 
 
-def _draft_replay(arm: Arm, options: Options, machine: Machine) -> _Draft:
-    assert options.trace
-    trace = open_trace(options.trace, None)
+def _draft_replay(arm: Arm, options: Options, trace: Trace, machine: Machine) -> _Draft:
+    assert options.replayed_trace
     profile = stored_copy(options.profile, trace.sizes.shape) if options.profile else None
     with collecting_warnings() as warnings:
-        plan = plan_replay(open_trace(options.trace, profile) if profile else trace, options.wishes)
+        plan = plan_replay(with_profile(trace, profile), options.wishes)
+    if options.on_file:
+        plan = replace(plan, settings=replace(plan.settings, ram=ram_leaving(options.on_file, plan)))
     job = Job(
         model_path="",
-        model_stamp=stamp_of(options.trace),
+        model_stamp=stamp_of(options.replayed_trace),
         profile_path=str(profile or ""),
         settings=plan.settings,
         tier=arm.config["tier"],
@@ -146,26 +173,47 @@ def _draft_replay(arm: Arm, options: Options, machine: Machine) -> _Draft:
         synthetic=bool(trace.run.get("synthetic")),
         lookahead=arm.config["lookahead"],
         premise=arm.config["premise"],
-        trace_path=str(options.trace),
+        trace_path=str(options.replayed_trace),
     )
     return _Draft(arm, options, job, plan, None)
 
 
-def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
-    """Arms of one model and device get the most cautious of their automatic values, or those would be swept too."""
-    job, settings = draft.job, draft.job.settings
-    peers = [d for d in drafts if (d.job.model_stamp, d.job.settings.device) == (job.model_stamp, settings.device)]
-    for tier in ("vram", "ram"):
-        if getattr(draft.options.wishes, tier) is None:
-            automatic = [getattr(d.job.settings, tier) for d in peers if getattr(d.options.wishes, tier) is None]
-            settings = replace(settings, **{tier: min(automatic, key=lambda budget: budget.amount)})
-    if draft.options.wishes.chunk is None:
-        settings = replace(settings, chunk=min(d.job.settings.chunk for d in peers if d.options.wishes.chunk is None))
-    if draft.options.wishes.pin_mode is None:
-        modes = {d.job.settings.pin_mode for d in peers if d.options.wishes.pin_mode is None}
-        settings = replace(settings, pin_mode="paced" if "paced" in modes else settings.pin_mode)
+def _peers(draft: _Draft, drafts: list[_Draft]) -> list[_Draft]:
+    """The arms with its model, its device and its size as a whole."""
 
-    plan = replace(draft.plan, settings=settings)
+    def kind(each: _Draft) -> tuple[object, ...]:
+        return each.job.model_stamp, each.job.settings.device, each.options.on_file, each.options.vram_total
+
+    return [other for other in drafts if kind(other) == kind(draft)]
+
+
+def _matched(draft: _Draft, peers: list[_Draft]) -> _Draft:
+    """With the most cautious of its peers' automatic values, or those would be swept too."""
+
+    def automatic(name: str) -> list[Any]:
+        if getattr(draft.options.wishes, name) is not None:
+            return []
+        return [getattr(d.plan.settings, name) for d in peers if getattr(d.options.wishes, name) is None]
+
+    settings = draft.plan.settings
+    for tier in ("ram",) if draft.job.vram_total else ("vram", "ram"):  # of an equal total, each takes what it can
+        if budgets := automatic(tier):
+            settings = replace(settings, **{tier: min(budgets, key=lambda budget: budget.amount)})
+    settings = replace(settings, chunk=min(automatic("chunk"), default=settings.chunk))
+    if "paced" in automatic("pin_mode"):
+        settings = replace(settings, pin_mode="paced")
+    return replace(draft, plan=replace(draft.plan, settings=settings))
+
+
+def _cap(draft: _Draft, peers: list[_Draft]) -> int | None:
+    """An automatic one is what the neediest of the arms with this RAM budget needs."""
+    if draft.options.cap != "auto":
+        return draft.options.cap
+    return max(host_bytes(d.plan) for d in peers if d.plan.settings.ram == draft.plan.settings.ram)
+
+
+def _finish(draft: _Draft, peers: list[_Draft]) -> Job:
+    job, plan, settings = draft.job, draft.plan, draft.plan.settings
     _log.info(str(plan))
     check_premise(job.premise, plan.tiers)
     skips = bool(settings.skip_rank) and not job.llamacpp_bin and bool((plan.tiers != Tier.VRAM).any())
@@ -173,6 +221,7 @@ def _finish(draft: _Draft, drafts: list[_Draft]) -> Job:
     return replace(
         job,
         settings=settings,
+        memory_cap=_cap(draft, peers) if draft.model else None,
         lossy=skips or settings.kv.dtype == "int8",
         warnings=[*dict.fromkeys(job.warnings), *idle],
     )

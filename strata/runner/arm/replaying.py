@@ -12,16 +12,20 @@ from strata.engine.replay.rates import Rates
 from strata.engine.settings import Given, Settings, Wishes
 from strata.errors import StrataError
 from strata.pack.profile import Profile
-from strata.runner.arm.job import Job, make_policies
+from strata.runner.arm.job import Job, check_unchanged, make_policies
 from strata.runner.arm.measure import Reading, metrics_of, tier_metrics, tier_picture, timeline
 from strata.tiers.budget import Budget
 from strata.tiers.trace import Trace, TracedRequest
 
 
-def open_trace(path: Path, profile: Path | None) -> Trace:
+def open_trace(path: Path) -> Trace:
     trace = Trace.load(path)
     if not any(request.measured and request.windows for request in trace.requests):
         raise StrataError(f"{path} has no decode window to replay. Record it with a larger workload.max_tokens.")
+    return trace
+
+
+def with_profile(trace: Trace, profile: Path | None) -> Trace:
     return replace(trace, ranking=Profile.load(profile, trace.sizes.shape).ranking()) if profile else trace
 
 
@@ -51,9 +55,8 @@ def plan_replay(trace: Trace, wishes: Wishes) -> Plan:
 
 def run_job(job: Job) -> dict[str, Any]:
     path = Path(job.trace_path or "")
-    trace = open_trace(path, Path(job.profile_path) if job.profile_path else None)
-    if stamp_of(path) != job.model_stamp:
-        raise StrataError(f"{path} has changed since this sweep began. Start a new sweep.")
+    trace = with_profile(open_trace(path), Path(job.profile_path) if job.profile_path else None)
+    check_unchanged(job, path, stamp_of(path))
     player = Player(trace, job.settings, make_policies(job.tier, job.lookahead))
     start = tier_picture(player.store.tiers)
     played = [_play(player, request) for request in trace.requests]

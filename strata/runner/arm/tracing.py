@@ -13,7 +13,8 @@ from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.paths import replacing
 from strata.runner.arm.job import Job
-from strata.runner.arm.measure import Reading, totals_of
+from strata.runner.arm.lifetime import JOB
+from strata.runner.arm.measure import Reading, routed_entries, totals_of
 from strata.tiers.trace import Recording, Trace
 
 _log = logging.getLogger(__name__)
@@ -36,13 +37,13 @@ def save_recording(recording: Recording, engine: Engine, job: Job, readings: lis
         counts = np.zeros(layout.shape, np.int64)
         for ids in windows:
             np.add.at(counts, (np.arange(layout.layers)[:, None, None], ids), 1)
-        profile.blended(counts).save(folder / _PROFILE)
+        with replacing(folder / _PROFILE) as partial:
+            profile.blended(counts).save(partial)
     if job.trace:
         totals = totals_of(readings)
         distinct = [[len(np.unique(layer)) for layer in ids] for ids in windows] or np.zeros((1, layout.layers))
-        entries = totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
         left_out = totals["skipped"] + totals["vram_entries"] * (job.settings.device == "cuda")
-        computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(entries, 1))
+        computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(routed_entries(totals), 1))
         tokens = [token for reading in readings for token in reading.output_ids]
         decode_s = sum(sum(reading.token_s) for reading in readings)
         rates = measure_rates(engine, job.settings, tokens, totals, decode_s, computed)
@@ -62,8 +63,10 @@ def publish_profiles(sweep_folder: Path) -> None:
     """Once a sweep has ended, so that none of its processes sees a profile change. The last process to learn wins."""
     latest = {}
     for learnt in sorted(sweep_folder.glob(f"processes/*/{_PROFILE}"), key=lambda path: path.stat().st_mtime_ns):
-        latest[Path(json.loads(learnt.with_name("job.json").read_text())["save_profile"])] = learnt
+        latest[Path(json.loads(learnt.with_name(JOB).read_text())["save_profile"])] = learnt
     for target, learnt in latest.items():
+        if target.exists() and target.stat().st_mtime_ns > learnt.stat().st_mtime_ns:
+            continue  # an old sweep is resumed, and the profile may have learnt more since
         try:
             with replacing(target) as partial:
                 partial.write_bytes(learnt.read_bytes())

@@ -1,9 +1,10 @@
 """Checks an arm's values once, at the edge, and turns them into the engine's plain objects."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from strata.backends.native import SIMD_FEATURES
 from strata.backends.shapes import KvOptions
@@ -34,7 +35,11 @@ class Options:
     profile: Path | None
     save_profile: Path | None
     llamacpp_bin: Path | None
-    trace: Path | None  # to replay
+    llamacpp_flags: list[str] | None
+    replayed_trace: Path | None
+    on_file: Budget | None
+    vram_total: int | None
+    cap: int | Literal["auto"] | None
 
 
 def read_options(config: dict[str, Any]) -> Options:
@@ -42,6 +47,10 @@ def read_options(config: dict[str, Any]) -> Options:
     _count("STRATA_RAM_ADAPT", config["STRATA_RAM_ADAPT"], least=0)
     _count("workload.max_tokens", workload["max_tokens"])
     _count("workload.warmup_tokens", workload["warmup_tokens"], least=0)
+    if workload["prompt_tokens"] is not None:
+        _count("workload.prompt_tokens", workload["prompt_tokens"], most=_MAX_CONTEXT)
+    if memory["on_file"] and memory["ram"] != "auto":
+        raise StrataError("memory.on_file decides the RAM budget, so it needs memory.ram=auto. Set either.")
     if not workload["seeds"]:
         raise StrataError("workload.seeds is empty. Each request runs once per seed, so give at least one.")
     for seed in workload["seeds"]:
@@ -90,8 +99,28 @@ def read_options(config: dict[str, Any]) -> Options:
         _path(config["pack"]["profile"]),
         save_profile,
         _needed(config["engine"], "bin", "the folder of llama.cpp's programs") if engine == "llamacpp" else None,
+        _words("engine.flags", config["engine"]["flags"]),
         _needed(config["engine"], "trace", "a file that trace=true has saved") if engine == "replay" else None,
+        Budget.parse(memory["on_file"], "memory.on_file") if memory["on_file"] else None,
+        _size("memory.vram_total", memory["vram_total"]),
+        "auto" if memory["cap"] == "auto" else _size("memory.cap", memory["cap"]),
     )
+
+
+def _size(key: str, text: str | None) -> int | None:
+    if (size := None if text is None else parse_bytes(text, key)) == 0:
+        raise StrataError(f"{key}={text} leaves no room. Give a size, or null for no limit.")
+    return size
+
+
+def _words(key: str, text: str | None) -> list[str] | None:
+    try:
+        words = None if text is None else shlex.split(text)
+    except ValueError as error:
+        raise StrataError(f"Cannot read {key}: {error}. Write it as in a shell.") from error
+    if words and not words[0].startswith("-"):
+        raise StrataError(f"{key} starts with {words[0]}, which is no flag. Write it as in `--flash-attn on`.")
+    return words
 
 
 def _path(text: str | None) -> Path | None:

@@ -16,6 +16,7 @@ NO_SPECULATION = {"_target_": "strata.policies.speculation.Plain"}
 class EngineConfig:
     name: str = "strata"
     bin: str | None = None
+    flags: str | None = None
     trace: str | None = None
 
 
@@ -51,6 +52,9 @@ class LruConfig(VramRuleConfig):
 class MemoryConfig:
     vram: str = "auto"
     ram: str = "auto"
+    on_file: str | None = None
+    cap: str | None = None
+    vram_total: str | None = None
     vram_reserve: str = "700MiB"
     pcie_share: str = "auto"
     file_io: str = "direct"
@@ -72,6 +76,7 @@ class PrefillConfig:
 class WorkloadConfig:
     requests: list[Any] = field(default_factory=list)
     path: str | None = None
+    prompt_tokens: int | None = None
     max_tokens: int = 128
     warmup_tokens: int = 0
     ignore_eos: bool = False

@@ -1,28 +1,23 @@
 """Runs a job on llama-server, and gives the outcome that strata's own engine would."""
 
-import contextlib
-import hashlib
 import itertools
-import json
 import logging
 import os
 import shlex
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from strata.engine.speculator import head_for
-from strata.errors import StrataError
 from strata.models import model_of
-from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.tokenizer import TextStream, Tokenizer
-from strata.runner.arm.job import Job, make_policy
+from strata.runner.arm.answers import outcome_of, peak_rss_mib, request_record, show, title
+from strata.runner.arm.job import Job, make_policy, open_pack
 from strata.runner.llamacpp.build import probe
 from strata.runner.llamacpp.completion import Answer, ask
-from strata.runner.llamacpp.flags import candidates, common_flags, words
+from strata.runner.llamacpp.flags import beyond_ram, candidates, common_flags, overridden, words
 from strata.runner.llamacpp.server import Server
 from strata.runner.llamacpp.speculation import speculation_flags
 from strata.runner.llamacpp.trials import fastest
@@ -33,20 +28,23 @@ _log = logging.getLogger(__name__)
 
 def run_job(job: Job) -> dict[str, Any]:
     assert job.llamacpp_bin
-    build, pack = probe(Path(job.llamacpp_bin)), Pack(Path(job.model_path))
-    if pack.stamp != job.model_stamp:
-        raise StrataError(f"{pack.path} has changed since this sweep began. Start a new sweep.")
+    build, pack = probe(Path(job.llamacpp_bin)), open_pack(job)
     model, speculation = model_of(pack), make_policy("speculation", job.speculation)
     layout, head = model.experts, head_for(speculation, pack, model)
     common = common_flags(build, job) | speculation_flags(build, speculation, pack.path, head.path if head else None)
     ranking = Profile.load(Path(job.profile_path), layout.shape).ranking()
     tiers = start_tiers(layout, ranking, job.settings.vram, job.settings.ram)
-    chosen, reason = fastest(build, job, common, candidates(build, job, layout, tiers), layout.paths)
-    for warning in [*chosen.warnings, *_departures(job)]:
+    choices = candidates(build, job, layout, tiers)
+    if job.llamacpp_flags is None:
+        chosen, reason = fastest(build, job, common, choices, layout.paths)
+        flags = common | chosen
+    else:
+        flags, reason = overridden(common | choices[0], job.llamacpp_flags, build), "The likeliest, with engine.flags."
+    for warning in _departures(job, beyond_ram(flags, job, layout, tiers)):
         _log.warning(warning)
 
-    flags, start = common | chosen.flags, time.perf_counter()
-    with Server(build.program, flags) as server:
+    start = time.perf_counter()
+    with Server(build.program, flags, job.cap_prefix) as server:
         load_s = time.perf_counter() - start
         if job.warmup_tokens:
             ask(server, job, next(iter(job.prompts.values())), job.seeds[0], job.warmup_tokens)
@@ -56,7 +54,7 @@ def run_job(job: Job) -> dict[str, Any]:
             ask(server, job, job.prompts[name], seed, length, reuse=job.settings.prompt_cache and index > 0)
             for index, ((name, seed), length) in enumerate(zip(job.requests, lengths, strict=True))
         ]
-        memory = {"peak_rss_mib": peak} if (peak := server.peak_rss_mib()) else {}
+        memory = {"peak_rss_mib": peak} if (peak := peak_rss_mib(server.pid)) else {}
 
     records = [
         _record(job, pack.tokenizer, *request, answer) for request, answer in zip(job.requests, answers, strict=True)
@@ -68,12 +66,8 @@ def run_job(job: Job) -> dict[str, Any]:
         for end, record in zip(ends, records, strict=True)
         if "decode_tok_s" in record["metrics"]
     ]
-    return {
-        "answer_hash": hashlib.sha256(json.dumps([a.output_ids for a in answers]).encode()).hexdigest()[:16],
+    return outcome_of(records, timeline) | {
         "metrics": {**_metrics(answers), "load_s": load_s, **memory},
-        "requests": records,
-        "speed_over_time": [(point["token"], point["tok_s"]) for point in timeline],
-        "timeline": timeline,
         "decisions": {
             "speculation": flags.get("--spec-type", "off"),
             "llamacpp": build.version,
@@ -83,8 +77,13 @@ def run_job(job: Job) -> dict[str, Any]:
     }
 
 
-def _departures(job: Job) -> list[str]:
+def _departures(job: Job, mapped_beyond_ram: int) -> list[str]:
     warnings = []
+    if mapped_beyond_ram:
+        warnings.append(
+            f"memory.ram cannot be enforced on llama.cpp: it maps {mapped_beyond_ram >> 20:,} MiB of experts, and the "
+            "page cache keeps as many as fit in free RAM. That favours llama.cpp; memory.cap=auto prevents it."
+        )
     if job.forced:
         warnings.append("llama.cpp cannot be given the replayed tokens. It writes as many, of its own choice.")
     if ignored := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
@@ -95,17 +94,8 @@ def _departures(job: Job) -> list[str]:
 def _record(job: Job, tokenizer: Tokenizer, name: str, seed: int, answer: Answer) -> dict[str, Any]:
     stream = TextStream(tokenizer)
     text = "".join(map(stream.push, answer.output_ids)) + stream.finish()
-    title = name if len(job.seeds) == 1 else f"{name}, seed {seed}"
-    with contextlib.suppress(BrokenPipeError):  # a reader that has left must not cost the result
-        os.write(sys.stdout.fileno(), f"[{title}]\n{text}\n\n".encode())
-    return {
-        "name": name,
-        "seed": seed,
-        "prompt_ids": job.prompts[name],
-        "output_ids": answer.output_ids,
-        "text": text,
-        "metrics": _metrics([answer]),
-    }
+    show(f"{title(job, name, seed)}{text}\n\n")
+    return request_record(job, name, seed, answer.output_ids, text, _metrics([answer]))
 
 
 def _metrics(answers: list[Answer]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -33,13 +34,15 @@ def probe(folder: Path) -> Build:
         raise StrataError(
             f"engine.bin={folder} holds no program {PROGRAM}. Give the folder of llama.cpp's programs, often build/bin."
         )
-    help = parse_help(_ask(program, "--help"))
+    with ThreadPoolExecutor() as pool:
+        usage, about, devices = (pool.submit(_ask, program, flag) for flag in ("--help", "--version", "--list-devices"))
+    help = parse_help(usage.result())
     if lacking := [
         flag for flag in _NEEDED if flag not in help or (flag == "--flash-attn" and "off" not in help[flag])
     ]:
         raise StrataError(f"{program} is too old: it lacks today's {', '.join(lacking)}. Build a newer llama.cpp.")
-    version = re.search(r"^version: (.*)", _ask(program, "--version"), re.M)
-    return Build(program, version[1] if version else "unknown", help, parse_gpus(_ask(program, "--list-devices")))
+    version = re.search(r"^version: (.*)", about.result(), re.M)
+    return Build(program, version[1] if version else "unknown", help, parse_gpus(devices.result()))
 
 
 def parse_help(text: str) -> dict[str, str]:

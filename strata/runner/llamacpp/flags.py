@@ -1,6 +1,7 @@
 """From an arm's settings and budgets to the flags that llama.cpp may be fastest with."""
 
-from dataclasses import dataclass
+import itertools
+import re
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,26 +15,22 @@ from strata.tiers.residency import Tier
 
 Flags = dict[str, str | None]  # None for a flag that takes no value
 
-_CPU_SHARES = ("0", "0.3", "0.6")  # of the cache's misses. The best depends on the PCIe link, the CPU and the format.
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One way to run within the VRAM budget."""
-
-    flags: Flags
-    warnings: list[str]
+BATCH, CACHE = "--ubatch-size", "--moe-cache-mib"
+_LEAST_BATCH = 512
+# Of the cache's misses, for the CPU. Pinned experts cross PCIe at full speed. Mapped ones are copied, and faulted in,
+# by one thread, and the CPU's several then do better.
+_SHARES_IF_PINNED, _SHARES_IF_MAPPED = ("0", "0.25", "0.6", "0.9"), ("0.9", "0.5", "0")
 
 
 def common_flags(build: Build, job: Job) -> Flags:
-    settings = job.settings
+    settings, batch = job.settings, batch_sizes(job)[0]
     flags: Flags = {
         "--model": job.model_path,
         "--threads": str(settings.threads),
         "--threads-batch": str(settings.threads),
         "--ctx-size": str(settings.max_context),
-        "--batch-size": str(max(settings.chunk, 2048)),
-        "--ubatch-size": str(settings.chunk),
+        "--batch-size": str(max(batch, 2048)),
+        BATCH: str(batch),
         "--parallel": "1",
     }
     if settings.device != "cuda":
@@ -45,49 +42,80 @@ def common_flags(build: Build, job: Job) -> Flags:
     if settings.kv.dtype == "int8":
         flags |= {"--cache-type-k": "q8_0", "--cache-type-v": "q8_0"}
     optional: Flags = {"--fit": "off", "--offline": None}  # `fit` would move what the budgets have placed
+    if job.warmup_tokens:
+        optional["--no-warmup"] = None  # its own runs every expert, and the workload's follows anyway
     if not settings.prompt_cache:
         optional |= {"--cache-ram": "0", "--ctx-checkpoints": "0"}  # or it copies state that no request reuses
     return flags | {flag: value for flag, value in optional.items() if flag in build.help}
 
 
-def candidates(build: Build, job: Job, layout: ExpertLayout, tiers: NDArray[np.uint8]) -> list[Candidate]:
-    """The likeliest first. `tiers` is where strata would start with the same budgets."""
+def batch_sizes(job: Job) -> list[int]:
+    """The likeliest first. Each batch of a prompt uploads the host's experts anew, so that is the largest."""
+    longest = max(map(len, job.prompts.values()), default=0)
+    first = min(max(longest, _LEAST_BATCH), job.settings.max_context if job.is_prompt_only else job.settings.chunk)
+    return [first, *(size for size in (8192, 4096, 2048, 1024, _LEAST_BATCH) if size < first)]
+
+
+def candidates(build: Build, job: Job, layout: ExpertLayout, tiers: NDArray[np.uint8]) -> list[Flags]:
+    """The ways to run within the budgets, from the likeliest on. `tiers` is where strata would start with them."""
     if job.settings.device != "cuda":
-        warnings = _beyond_ram(layout, layout.layers) if (tiers == Tier.FILE).any() else []
+        # Repacking makes a copy, which unlike the mapping cannot be dropped when memory is short.
+        mapped: Flags = {"--no-repack": None} if job.memory_cap and (tiers == Tier.FILE).any() else {}
         modes = ("on",) if job.settings.kv.dtype == "int8" else ("on", "off")  # a quantised cache needs it
-        return [Candidate({"--flash-attn": mode}, warnings) for mode in modes]
+        return [{"--flash-attn": mode} | mapped for mode in modes]
     if (tiers == Tier.VRAM).all():
-        return [Candidate({}, [])]
+        samples = "--backend-sampling" in build.help and not job.is_prompt_only
+        return [{}, {"--backend-sampling": None}] if samples else [{}]
 
     vram_bytes = tier_bytes(layout, tiers, Tier.VRAM)
     # --n-cpu-moe keeps the first layers on the host, so the last ones get the VRAM.
     whole_layers = int(np.searchsorted(np.cumsum(layout.expert_bytes[::-1]) * layout.experts, vram_bytes, "right"))
-    on_host = max(layout.layers - whole_layers, 1)
-    found = [_with_host_layers({"--n-cpu-moe": str(on_host)}, on_host, build, job, layout)]
-    if "--moe-cache-mib" in build.help and vram_bytes >> 20:
-        cache: Flags = {"--cpu-moe": None, "--moe-cache-mib": str(vram_bytes >> 20)}
-        shares: list[Flags] = [{"--moe-cache-cpu-share": share} for share in _CPU_SHARES]
-        variants = shares if "--moe-cache-cpu-share" in build.help else [{}]
-        found[:0] = [_with_host_layers(cache | each, layout.layers, build, job, layout) for each in variants]
-    return found
+    layered = _on_host(max(layout.layers - whole_layers, 1), build, job, layout)
+    if CACHE not in build.help or not vram_bytes >> 20 or job.is_prompt_only:  # only decode fills the cache
+        return [layered]
+    cache = _on_host(layout.layers, build, job, layout) | {CACHE: str(vram_bytes >> 20)}
+    if "--moe-cache-cpu-share" not in build.help:
+        return [cache, layered]
+    shares = _SHARES_IF_PINNED if _fits_ram(layout.layers, job, layout) else _SHARES_IF_MAPPED
+    return [*(cache | {"--moe-cache-cpu-share": share} for share in shares), layered]
+
+
+def overridden(flags: Flags, given: list[str], build: Build) -> Flags:
+    """A flag of the user's replaces ours in any spelling, its negation included."""
+    own: Flags = {}
+    for word, following in itertools.pairwise([*given, "--end"]):
+        if _is_flag(word):
+            if word not in build.help or word in own:
+                why = "twice" if word in own else f"which `{build.program} --help` does not list"
+                raise StrataError(f"engine.flags has {word}, {why}. Correct it.")
+            own[word] = None if _is_flag(following) else following
+        elif not _is_flag(following):
+            raise StrataError(f"engine.flags has two values in a row: {word} {following}. A flag takes one at most.")
+    replaced = {build.help[flag] for flag in own}
+    return {flag: value for flag, value in flags.items() if build.help.get(flag) not in replaced} | own
+
+
+def beyond_ram(flags: Flags, job: Job, layout: ExpertLayout, tiers: NDArray[np.uint8]) -> int:
+    """The bytes of experts that it maps, if those are over the RAM budget and no cap holds it to that. Else 0."""
+    layers = int(flags.get("--n-cpu-moe") or 0) if job.settings.device == "cuda" else layout.layers
+    fits = _fits_ram(layers, job, layout) if job.settings.device == "cuda" else not (tiers == Tier.FILE).any()
+    return 0 if fits or job.memory_cap else int(layout.expert_bytes[:layers].sum()) * layout.experts
 
 
 def words(flags: Flags) -> list[str]:
     return [word for pair in flags.items() for word in pair if word is not None]
 
 
-def _with_host_layers(flags: Flags, layers: int, build: Build, job: Job, layout: ExpertLayout) -> Candidate:
-    """The experts of the first `layers` layers are in RAM. Unmapped, they are pinned, and cross PCIe faster."""
-    needed = np.repeat(np.arange(layers), layout.experts)
-    if job.settings.ram.take(needed, layout) < len(needed):
-        return Candidate(flags, _beyond_ram(layout, layers))
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[a-z]", word))
+
+
+def _on_host(layers: int, build: Build, job: Job, layout: ExpertLayout) -> Flags:
+    """Keeps the experts of the first so many layers in RAM. Unmapped, they are pinned, and cross PCIe faster."""
     unmapped: Flags = {"--load-mode": "none"} if "--load-mode" in build.help else {"--no-mmap": None}
-    return Candidate(flags | unmapped, [])
+    return {"--n-cpu-moe": str(layers), **(unmapped if _fits_ram(layers, job, layout) else {})}
 
 
-def _beyond_ram(layout: ExpertLayout, layers: int) -> list[str]:
-    mib = int(layout.expert_bytes[:layers].sum()) * layout.experts / 2**20
-    return [
-        f"memory.ram cannot be enforced on llama.cpp: it maps {mib:,.0f} MiB of experts, which is over the budget, "
-        "and the page cache keeps as many as fit in free RAM. That favours llama.cpp."
-    ]
+def _fits_ram(layers: int, job: Job, layout: ExpertLayout) -> bool:
+    needed = np.repeat(np.arange(min(layers, layout.layers)), layout.experts)
+    return job.settings.ram.take(needed, layout) == len(needed)

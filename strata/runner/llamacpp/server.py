@@ -1,7 +1,6 @@
 """A llama-server of our own: on loopback, behind a key, and dead with the process that started it."""
 
 import contextlib
-import ctypes
 import http.client
 import json
 import os
@@ -14,41 +13,37 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from strata.errors import StrataError
+from strata.runner.arm.lifetime import die_with
 from strata.runner.llamacpp.build import PROGRAM
 from strata.runner.llamacpp.flags import Flags, words
 
 _LOOPBACK = "127.0.0.1"
-_PR_SET_PDEATHSIG = 1
 _POLL_S = 0.02
 
 
 class Server:
-    def __init__(self, program: Path, flags: Flags) -> None:
+    def __init__(self, program: Path, flags: Flags, cap_prefix: Sequence[str] = ()) -> None:
         with socket.create_server((_LOOPBACK, 0)) as free:
             self._port = free.getsockname()[1]
         self._key, self._log = secrets.token_hex(16), deque[str](maxlen=50)
-        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-        def die_with_parent() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != parent:
-                os._exit(1)
-
         # LLAMA_ARG_ variables are flags too. They could move the address, or change the arm with no record of it.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
         self._process = subprocess.Popen(
-            [program, *words(flags), "--host", _LOOPBACK, "--port", str(self._port)],
+            [*cap_prefix, program, *words(flags), "--host", _LOOPBACK, "--port", str(self._port)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             env=environment | {"LLAMA_API_KEY": self._key},
-            preexec_fn=die_with_parent,
+            preexec_fn=partial(die_with, os.getpid()),
         )
+        self.pid = self._process.pid
         self._reader = threading.Thread(target=self._pass_log_on, daemon=True)
         self._reader.start()
 
@@ -78,10 +73,6 @@ class Server:
             raise StrataError(f"{PROGRAM} refused a request with status {status}: {' '.join(body.split())[:300]}")
         reply: dict[str, Any] = json.loads(body)
         return reply
-
-    def peak_rss_mib(self) -> float | None:
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())
-        return int(peak[1]) / 1024 if peak else None
 
     def _is_ready(self) -> bool:
         try:

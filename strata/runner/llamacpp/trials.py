@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import shlex
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from strata.errors import StrataError
@@ -9,57 +13,101 @@ from strata.paths import cached
 from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import Build
 from strata.runner.llamacpp.completion import ask
-from strata.runner.llamacpp.flags import Candidate, Flags, words
+from strata.runner.llamacpp.flags import BATCH, CACHE, Flags, batch_sizes, words
 from strata.runner.llamacpp.server import Server
+from strata.runner.method.gpu_readings import used_mib
 from strata.runner.method.page_cache import evict
 
-FORMAT = 1
-_SMALLER_BATCHES = (2048, 512)  # tokens, for when its buffers for strata's prompt chunk do not fit the GPU
-_TOKENS, _PASSES = 48, 3  # the first pass fills the caches
+FORMAT = 2
+_FIRST_TOKENS, _TOKENS = 12, 32  # of the pass that fills the caches, and of each timed one
+_PASSES, _ENOUGH_S = 3, 3
 
 
-def fastest(
-    build: Build, job: Job, common: Flags, candidates: list[Candidate], files: list[Path]
-) -> tuple[Candidate, str]:
-    """The one that decodes fastest, and why. `files` are the model's."""
-    batches = [job.settings.chunk, *(size for size in _SMALLER_BATCHES if size < job.settings.chunk)]
+@dataclass(frozen=True)
+class Trial:
+    flags: Flags  # beside the common ones
+    speed: float = 0  # tokens per second
+    spare_mib: int | None = None  # of VRAM, under memory.vram_total less the reserve
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return f"{shlex.join(words(self.flags))} ({f'{self.speed:.1f} tok/s' if self.speed else 'failed'})"
+
+
+def fastest(build: Build, job: Job, common: Flags, candidates: list[Flags], files: list[Path]) -> tuple[Flags, str]:
+    """At the prompt if the workload has no decode, and else at decode; and why. `files` are the model's."""
+    batches = [{BATCH: str(size)} for size in batch_sizes(job)]
     if len(candidates) == len(batches) == 1:
         return candidates[0], "No other flags suit these budgets."
 
+    def attempt(flags: Flags) -> Trial:
+        return _trial(build, job, common, flags)
+
     def try_all(path: Path) -> None:
-        for batch in batches:
-            outcomes = [_trial(build, job, common | each.flags | {"--ubatch-size": str(batch)}) for each in candidates]
-            if any(speeds := [0 if isinstance(outcome, str) else outcome for outcome in outcomes]):
-                path.write_text(json.dumps({"batch": batch, "speeds": speeds}))
-                evict(files)  # the timed load is to start as cold as any other
-                return
-        raise StrataError(str(outcomes[-1]))
+        trials, untried = list[Trial](), iter(batches)
+        for batch in untried:  # a smaller one needs less memory
+            trials += _climb(attempt, (each | batch for each in candidates))
+            if (best := _best(trials)).speed:
+                break
+        else:
+            raise StrataError(str(trials[-1].error))
+        if job.is_prompt_only:
+            trials += _climb(attempt, (best.flags | batch for batch in untried), best.speed)
+        path.write_text(json.dumps([asdict(trial) for trial in trials]))
+        evict(files)  # the timed load is to start as cold as any other
 
     machine = [job.host.get(fact) for fact in ("name", "cpu", "gpu")]
-    facts = [build.version, str(build.program), build.program.stat().st_mtime_ns, job.model_stamp, machine, common]
-    key = json.dumps([*facts, [candidate.flags for candidate in candidates], max(map(len, job.prompts.values()))])
+    work = [max(map(len, job.prompts.values())), job.is_prompt_only, job.memory_cap, job.vram_total, job.vram_reserve]
+    program = [build.version, str(build.program), build.program.stat().st_mtime_ns]
+    key = json.dumps([program, job.model_stamp, machine, work, common, candidates])
     path = cached(f"llamacpp-v{FORMAT}/{hashlib.sha256(key.encode()).hexdigest()[:24]}.json", try_all)
-    stored = json.loads(path.read_text())
-    batch, speeds = stored["batch"], stored["speeds"]
-    best = candidates[speeds.index(max(speeds))]
-    if batch < job.settings.chunk:
-        warning = f"llama.cpp cannot run with a prompt chunk of {job.settings.chunk:,} tokens, so it has {batch:,}."
-        best = Candidate(best.flags | {"--ubatch-size": str(batch)}, [*best.warnings, warning])
-    trials = (
-        f"{' '.join(words(candidate.flags))} ({f'{speed:.1f} tok/s' if speed else 'failed'})"
-        for candidate, speed in zip(candidates, speeds, strict=True)
-    )
-    return best, f"The fastest of: {'; '.join(trials)}."
+    trials = [Trial(**fields) for fields in json.loads(path.read_text())]
+    best, measure = _best(trials), "the prompt" if job.is_prompt_only else "decode"
+    flags = dict(best.flags)
+    if best.spare_mib is not None and CACHE in flags:
+        flags[CACHE] = str(max(0, int(flags[CACHE] or 0) + best.spare_mib))
+    return flags, f"The fastest at {measure} of: {'; '.join(map(str, trials))}."
 
 
-def _trial(build: Build, job: Job, flags: Flags) -> float | str:
-    """Decode tokens per second, or why there are none."""
-    prompts = sorted(job.prompts.values(), key=len, reverse=True)
-    length = max(2, min(_TOKENS, job.settings.max_context - len(prompts[0])))
+def _best(trials: list[Trial]) -> Trial:
+    return max(trials, key=lambda trial: trial.speed)
+
+
+def _climb(attempt: Callable[[Flags], Trial], steps: Iterable[Flags], speed: float = 0) -> list[Trial]:
+    """Each start can take a minute, so the first step that runs and is slower than the one before is the last."""
+    trials = []
+    for trial in map(attempt, steps):
+        trials.append(trial)
+        if 0 < trial.speed < speed:
+            break
+        speed = max(speed, trial.speed)
+    return trials
+
+
+def _trial(build: Build, job: Job, common: Flags, flags: Flags) -> Trial:
+    before = used_mib() if job.vram_total else None
     try:
-        with Server(build.program, flags) as server:
-            # Another prompt each time, or an expert cache would hold just what comes next.
-            answers = [ask(server, job, prompts[-number % len(prompts)], 0, length) for number in range(_PASSES)]
+        with Server(build.program, common | flags, job.cap_prefix) as server:
+            speed = _speed(server, job)
+            after = used_mib() if job.vram_total else None
     except StrataError as error:
-        return str(error)
-    return sum(a.decode_tokens for a in answers[1:]) / sum(a.decode_s for a in answers[1:])
+        return Trial(flags, error=str(error))
+    if job.vram_total is None or before is None or after is None:
+        return Trial(flags, speed)
+    spare = (job.vram_total >> 20) - (after - before)
+    if spare + int(flags.get(CACHE) or 0) < 0:  # a smaller cache could make up for it
+        return Trial(flags, error=f"llama.cpp needs {-spare:,} MiB more than memory.vram_total. Lower memory.vram.")
+    return Trial(flags, speed, spare - (job.vram_reserve >> 20))
+
+
+def _speed(server: Server, job: Job) -> float:
+    prompts = sorted(job.prompts.values(), key=len, reverse=True)
+    most = 1 if job.is_prompt_only else max(2, min(_TOKENS, job.settings.max_context - len(prompts[0])))
+    ask(server, job, prompts[0], 0, min(most, _FIRST_TOKENS))
+    answers, start = [], time.monotonic()
+    while len(answers) < _PASSES and time.monotonic() - start < _ENOUGH_S:
+        # Another prompt each time, or an expert cache would hold just what comes next.
+        answers.append(ask(server, job, prompts[(len(answers) + 1) % len(prompts)], 0, most))
+    if job.is_prompt_only:
+        return sum(a.prompt_tokens for a in answers) / sum(a.first_token_s for a in answers)
+    return sum(a.decode_tokens for a in answers) / sum(a.decode_s for a in answers)

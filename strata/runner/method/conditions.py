@@ -3,9 +3,6 @@
 import contextlib
 import os
 import resource
-import statistics
-import subprocess
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +12,9 @@ import psutil
 
 from strata.pack.split import part_paths
 from strata.runner.arm.job import Job
+from strata.runner.method.gpu_readings import watching_the_gpu
 from strata.runner.method.page_cache import cached_bytes, evict
 
-_GPU_READINGS = {"gpu_sm_mhz": "clocks.sm", "gpu_memory_mhz": "clocks.mem", "gpu_temperature_c": "temperature.gpu"}
 _BLOCK_BYTES = 512  # getrusage's unit
 
 
@@ -25,6 +22,7 @@ _BLOCK_BYTES = 512  # getrusage's unit
 def watching(job: Job, cold: bool) -> Iterator[dict[str, Any]]:
     """Around the life of one child process. What it yields is complete once the block ends."""
     files = _model_files(job)
+    cold = cold or bool(job.memory_cap)  # a page that is cached already would not count against the cap
     if cold:
         evict(files)
     conditions: dict[str, Any] = {"page_cache": "cold" if cold else "as found", "threads": job.settings.threads}
@@ -32,7 +30,9 @@ def watching(job: Job, cold: bool) -> Iterator[dict[str, Any]]:
         conditions["cached_mib"] = cached / 2**20
         if cold and cached > sum(path.stat().st_size for path in files) / 2:
             conditions["page_cache"] = "warm"  # the file lives in memory, or another process has it mapped
-    with _watching_the_gpu(conditions) if job.settings.device == "cuda" else contextlib.nullcontext():
+    if job.memory_cap:
+        conditions["memory_cap_mib"] = job.memory_cap / 2**20
+    with watching_the_gpu(conditions) if job.settings.device == "cuda" else contextlib.nullcontext():
         start, others, blocks = time.monotonic(), _others_cpu_s(), _blocks_read()
         yield conditions
         conditions["other_cpu_cores"] = max(0.0, _others_cpu_s() - others) / (time.monotonic() - start)
@@ -52,30 +52,3 @@ def _others_cpu_s() -> float:
 
 def _blocks_read() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
-
-
-@contextlib.contextmanager
-def _watching_the_gpu(conditions: dict[str, Any]) -> Iterator[None]:
-    """Adds the medians of one reading a second, over those that found the GPU at work."""
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
-    query = ",".join(["utilization.gpu", *_GPU_READINGS.values()])
-    command = ["nvidia-smi", f"--id={card}", f"--query-gpu={query}", "--format=csv,noheader,nounits", "--loop=1"]
-    try:
-        monitor = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-    except OSError:
-        yield
-        return
-    lines: list[str] = []
-    reader = threading.Thread(target=lambda: lines.extend(monitor.stdout or ()), daemon=True)
-    reader.start()
-    with monitor:
-        try:
-            yield
-        finally:
-            monitor.terminate()
-            reader.join()
-    rows = [row for line in lines if len(row := line.strip().split(", ")) == 1 + len(_GPU_READINGS)]
-    rows = [row for row in rows if row[0] != "0"] or rows
-    for column, name in enumerate(_GPU_READINGS, 1):
-        if values := [int(row[column]) for row in rows if row[column].isdecimal()]:  # else [N/A]
-            conditions[name] = statistics.median(values)

@@ -32,6 +32,7 @@ _CONDITIONS = (
     _Condition("pinned_mib", "pinned MiB", (*_BUDGETS, "lookahead", "speculation", "kv.", "prefill."), 0.05, 64),
     _Condition("vram_slots", "experts in VRAM", (*_BUDGETS, "lookahead", "speculation"), 0.01),
     _Condition("ram_experts", "experts in RAM", (*_BUDGETS, "lookahead", "speculation"), 0.01),
+    _Condition("memory_cap_mib", "the memory cap in MiB", ("memory.", "pack.", "device")),
     _Condition("page_cache", "the page cache"),
     _Condition("cached_mib", "MiB of the model in the page cache at the start", ("pack.", "speculation"), 0.1, 64),
     _Condition("gpu_sm_mhz", "the GPU's clock in MHz", share=0.05),
@@ -42,10 +43,20 @@ _CONDITIONS = (
 
 def confounds(sweep: Sweep, results: list[Result]) -> list[str]:
     counted = [result for arm in sweep.arms if arm.is_timed for result in finished(results, arm.name).values()]
+    breaches = list(dict.fromkeys(line for result in counted for line in _breaches(sweep, result)))
     if len(counted) < 2:
-        return []
+        return breaches
     differences = (line for arm in sweep.arms for line in _differences(arm, sweep.baseline_of(arm), results))
-    return [*_busy(counted), *_split_rounds(counted), *differences]
+    return [*breaches, *_busy(counted), *_split_rounds(counted), *differences]
+
+
+def _breaches(sweep: Sweep, result: Result) -> Iterator[str]:
+    if not (job := sweep.jobs.get(result.arm)):
+        return
+    if job.memory_cap and result.conditions.get("page_cache") == "warm":
+        yield "memory.cap does not hold the model's pages: its file is in memory, or mapped by another process."
+    if job.vram_total and result.conditions.get("gpu_peak_mib", 0) > job.vram_total / 2**20:
+        yield f"{result.arm} took more VRAM than memory.vram_total. Its gpu_peak_mib says how much."
 
 
 def _busy(results: list[Result]) -> Iterator[str]:

@@ -1,10 +1,6 @@
 """One untimed pass, in a process of its own: generates or is fed tokens, and keeps or compares their logits."""
 
-import ctypes
 import json
-import os
-import signal
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,27 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
-from strata.pack.pack import Pack
-from strata.paths import replacing
-from strata.runner.arm.child import open_engine
 from strata.runner.arm.forcing import Forcing
-from strata.runner.arm.job import Job
+from strata.runner.arm.job import Job, open_engine, open_pack
+from strata.runner.arm.lifetime import run_as_child
 from strata.runner.untimed.fidelity import Likeliest, divergence, likeliest
 from strata.runner.untimed.task import KEPT_LOGITS, TASK, Task
 
-_PR_SET_PDEATHSIG = 1
 
-
-def run_pass(job: Job, task: Task, folder: Path) -> dict[str, Any]:
-    pack, answers = Pack(Path(job.model_path)), []
+def run_pass(job: Job, folder: Path) -> dict[str, Any]:
+    task = Task(**json.loads((folder / TASK).read_text()))
+    pack, requests, answers = open_pack(job), job.requests, []
     tally = _Comparer(Path(task.reference)) if task.reference else _Keeper(folder / KEPT_LOGITS)
     with open_engine(job, pack) as engine:
         if job.warmup_tokens:  # it moves experts, and what tail skip drops depends on where they are
             list(engine.generate(next(iter(job.prompts.values())), job.warmup_tokens, job.sampler, job.seeds[0]))
             engine.forget()
-        for index, (name, seed) in enumerate(job.requests):
+        for index, (name, seed) in enumerate(requests):
             prompt, forced = job.prompts[name], tuple(job.forced[index] if job.forced else ())
-            quota = len(range(index, task.score_tokens, len(job.requests)))
+            quota = len(range(index, task.score_tokens, len(requests)))
             count = len(forced) or job.max_tokens
             if not task.whole:
                 count = min(count, quota and quota + 1)
@@ -92,18 +85,5 @@ class _Comparer:
         return {"kl_divergence": kl, "top1_agreement": agreement, "scored_tokens": len(self._scores)}
 
 
-def main(folder: Path, parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before that took effect
-        return
-    job, task = (json.loads((folder / name).read_text()) for name in ("job.json", TASK))
-    try:
-        outcome = run_pass(Job.from_json(job), Task(**task), folder)
-    except StrataError as error:
-        outcome = {"error": str(error)}
-    with replacing(folder / "outcome.json") as path:
-        path.write_text(json.dumps(outcome))
-
-
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    run_as_child(run_pass)

@@ -98,7 +98,7 @@ class _Passes:
                 "Scoring", follower, outcome["answers"], Task(False, task.score_tokens, str(place / KEPT_LOGITS))
             )
             if scores:
-                del scores["answers"]
+                del scores["answers"], scores["warnings"]
                 self._sweep.fidelity[follower.name] = scores | {"scored_against": arm.name}
         (place / KEPT_LOGITS).unlink()
         return list(outcome["answers"])

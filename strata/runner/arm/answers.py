@@ -1,0 +1,45 @@
+"""How a process shows and records its answers, whichever engine wrote them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from strata.runner.arm.job import Job
+
+
+def show(text: str) -> None:
+    """On standard output, which the parent connects to the terminal or to nothing."""
+    with contextlib.suppress(BrokenPipeError):  # a reader that has left must not cost the result
+        os.write(sys.stdout.fileno(), text.encode())
+
+
+def title(job: Job, name: str, seed: int) -> str:
+    return f"[{name}]\n" if len(job.seeds) == 1 else f"[{name}, seed {seed}]\n"
+
+
+def request_record(
+    job: Job, name: str, seed: int, output_ids: list[int], text: str, metrics: dict[str, float]
+) -> dict[str, Any]:
+    ids = {"prompt_ids": job.prompts[name], "output_ids": output_ids}
+    return {"name": name, "seed": seed, **ids, "text": text, "metrics": metrics}
+
+
+def outcome_of(records: list[dict[str, Any]], timeline: list[dict[str, Any]]) -> dict[str, Any]:
+    answers = json.dumps([record["output_ids"] for record in records])
+    return {
+        "answer_hash": hashlib.sha256(answers.encode()).hexdigest()[:16],
+        "requests": records,
+        "speed_over_time": [(point["token"], point["tok_s"]) for point in timeline],
+        "timeline": timeline,
+    }
+
+
+def peak_rss_mib(pid: int) -> float | None:
+    """Not from getrusage, whose peak is inherited from the parent."""
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[1]) / 1024 if peak else None

@@ -1,0 +1,47 @@
+"""The bytes of weights that a decode token needs from each tier."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+
+from strata.models.model import Model
+from strata.pack.tensor import Tensor
+
+
+def traffic_metrics(totals: dict[str, float], model: Model, device: str) -> dict[str, float]:
+    """From the counters over decode. With drafts there are none, since a window's tokens share their reads."""
+    if not totals["windows"] or totals["drafts_offered"]:
+        return {}
+    in_vram, elsewhere = vram_entries(totals), totals["ram_entries"] + totals["file_entries"] + totals["vram_entries"]
+    on_gpu = in_vram if device == "cuda" else 0
+    entries = {
+        "vram": on_gpu,
+        "ram": elsewhere - on_gpu - totals["pcie_entries"],  # the CPU reads a file expert from RAM, once it is there
+        "pcie": totals["pcie_entries"],
+        "file": totals["file_entries"],
+    }
+    expert_bytes = float(model.experts.expert_bytes.mean())
+    sizes = {tier: count * expert_bytes / totals["windows"] for tier, count in entries.items()}
+    sizes["vram" if device == "cuda" else "ram"] += sum(matrix.nbytes for matrix in dense_matrices(model))
+    return {f"{tier}_bytes_per_token": size for tier, size in sizes.items()}
+
+
+def vram_entries(totals: dict[str, float]) -> float:
+    """With those that the GPU had a copy of, which the residency table has in RAM."""
+    return totals["vram_entries"] + totals.get("foresight_hits", 0) + totals.get("cache_entries", 0)
+
+
+def dense_matrices(model: Model) -> set[Tensor]:
+    """Those that every token is multiplied by."""
+
+    def within(node: object) -> Iterator[Tensor]:
+        if isinstance(node, Tensor):
+            yield node
+        elif isinstance(node, list):
+            for item in node:
+                yield from within(item)
+        elif is_dataclass(node):
+            for field in fields(node):
+                if field.name != "table":  # of which a token reads a few rows
+                    yield from within(getattr(node, field.name))
+
+    return {tensor for tensor in within(model.network) if len(tensor.shape) > 1}
