@@ -22,8 +22,7 @@ from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.pack.synthetic.script import SPELLINGS
 from strata.policies.placement import Adaptive, Placement, Static
-from strata.runner.arm.child import open_engine
-from strata.runner.arm.job import Job
+from strata.runner.arm.job import Job, open_engine
 from strata.runner.arm.prepare import prepare
 from strata.runner.config.compose import compose_request
 from strata.tiers.residency import Tier

@@ -1,5 +1,6 @@
 """The llama.cpp arm: its choice of flags, and a real llama-server, if there is one on PATH."""
 
+import contextlib
 import os
 import select
 import shutil
@@ -27,10 +28,10 @@ from strata.runner.arm.prepare import prepare
 from strata.runner.config.compose import compose_request
 from strata.runner.llamacpp import check_build, run_job
 from strata.runner.llamacpp.build import Build, parse_gpus, parse_help, probe
-from strata.runner.llamacpp.flags import Candidate, candidates, common_flags
+from strata.runner.llamacpp.flags import beyond_ram, candidates, common_flags, overridden
 from strata.runner.llamacpp.server import Server
 from strata.runner.llamacpp.speculation import speculation_flags
-from strata.runner.llamacpp.trials import fastest
+from strata.runner.llamacpp.trials import Trial, fastest
 from strata.tiers.budget import Budget, start_tiers
 from tests.models import tiny_model
 from tests.sweeps import job_for
@@ -47,12 +48,14 @@ def layout(mixed_file):
     return model_of(Pack(mixed_file)).experts
 
 
-def choices(build, layout, device, vram, ram):
+def choices(build, layout, device, vram, ram, **changes):
+    """Each with the bytes that it maps beyond the RAM budget."""
     settings = Settings(device, vram=Budget.parse(vram, "vram"), ram=Budget.parse(ram, "ram"))
     tiers = start_tiers(
         layout, np.random.default_rng(1).permutation(np.prod(layout.shape)), settings.vram, settings.ram
     )
-    return candidates(build, job_for(settings=settings), layout, tiers)
+    job = job_for(settings=settings, **changes)
+    return [(flags, beyond_ram(flags, job, layout, tiers)) for flags in candidates(build, job, layout, tiers)]
 
 
 def test_help_and_devices_are_read_as_llamacpp_lays_them_out():
@@ -68,23 +71,40 @@ def test_help_and_devices_are_read_as_llamacpp_lays_them_out():
 
 
 def test_a_build_with_an_expert_cache_gets_it_first_and_whole_layers_last(layout):
-    *cached, layered = (each.flags for each in choices(NEW, layout, "cuda", "1.9MiB", "100%"))
-    assert len({flags.pop("--moe-cache-cpu-share") for flags in cached}) == 3
-    assert cached[0] == {"--cpu-moe": None, "--moe-cache-mib": "1", "--load-mode": "none"}
+    *cached, layered = (flags for flags, _ in choices(NEW, layout, "cuda", "1.9MiB", "100%"))
+    assert [flags.pop("--moe-cache-cpu-share") for flags in cached] == ["0", "0.25", "0.6", "0.9"]
+    assert cached[0] == {"--n-cpu-moe": str(layout.layers), "--moe-cache-mib": "1", "--load-mode": "none"}
     assert layered == {"--n-cpu-moe": "2", "--load-mode": "none"}
-    assert choices(OLD, layout, "cuda", "1.9MiB", "100%") == [Candidate({"--n-cpu-moe": "2", "--no-mmap": None}, [])]
-    assert choices(NEW, layout, "cuda", "100%", "0") == [Candidate({}, [])]
+    assert choices(NEW, layout, "cuda", "1.9MiB", "100%", max_tokens=1) == [(layered, 0)]
+    assert choices(OLD, layout, "cuda", "1.9MiB", "100%") == [({"--n-cpu-moe": "2", "--no-mmap": None}, 0)]
+    assert choices(NEW, layout, "cuda", "100%", "0") == [({}, 0)]
+
+
+def test_under_a_cap_the_file_stays_mapped_and_nothing_is_warned_about(layout):
+    for device in ("cpu", "cuda"):
+        for flags, over in choices(NEW, layout, device, "1.9MiB" if device == "cuda" else "0", "10%", memory_cap=1):
+            assert not over and "--load-mode" not in flags and ("--no-repack" in flags) == (device == "cpu")
+
+
+def test_the_users_flags_replace_ours_in_any_spelling():
+    help = parse_help("-ub, --ubatch-size N\n--warmup, --no-warmup\n-ngl, --gpu-layers N\n-t, --threads N")
+    build, ours = replace(NEW, help=help), {"--ubatch-size": "512", "--no-warmup": None, "--threads": "2"}
+    flags = overridden(ours, ["-ub", "64", "-ngl", "-1", "--warmup"], build)
+    assert flags == {"--threads": "2", "-ub": "64", "-ngl": "-1", "--warmup": None}
+    for given_flags, message in [("--nope", "does not list"), ("-t 1 -t 2", "twice"), ("-t 1 2", "two values")]:
+        with pytest.raises(StrataError, match=message):
+            overridden(ours, given_flags.split(), build)
 
 
 @given(st.integers(0, 99), st.integers(0, 100))
 def test_no_choice_passes_the_vram_budget_and_one_that_passes_the_ram_budget_says_so(layout, vram, ram):
     layer_bytes = layout.expert_bytes * layout.experts
     budget = layer_bytes.sum() * vram // 100
-    for each in choices(NEW, layout, "cuda", f"{budget}B", f"{ram}%"):
-        on_host = int(each.flags.get("--n-cpu-moe", layout.layers))
-        assert layer_bytes[on_host:].sum() + int(each.flags.get("--moe-cache-mib", 0)) * 2**20 <= budget
+    for flags, beyond in choices(NEW, layout, "cuda", f"{budget}B", f"{ram}%"):
+        on_host = int(flags["--n-cpu-moe"])
+        assert layer_bytes[on_host:].sum() + int(flags.get("--moe-cache-mib", 0)) * 2**20 <= budget
         is_over = layer_bytes[:on_host].sum() > layer_bytes.sum() * ram / 100
-        assert bool(each.warnings) == is_over == ("--load-mode" not in each.flags)
+        assert bool(beyond) == is_over == ("--load-mode" not in flags)
 
 
 def test_the_device_decides_what_is_offloaded(layout):
@@ -93,13 +113,13 @@ def test_the_device_decides_what_is_offloaded(layout):
     assert common_flags(OLD, on_gpu)["--device"] == "CUDA0" and "--fit" not in common_flags(OLD, on_gpu)
     with pytest.raises(StrataError, match="finds no GPU"):
         common_flags(replace(NEW, gpus=[]), on_gpu)
-    assert [bool(choices(NEW, layout, "cpu", "0", ram)[0].warnings) for ram in ("100%", "90%")] == [False, True]
+    assert [bool(choices(NEW, layout, "cpu", "0", ram)[0][1]) for ram in ("100%", "90%")] == [False, True]
 
 
 def test_int8_kv_needs_flash_attention(layout):
     job = job_for(settings=Settings(kv=KvOptions("int8")))
     [only] = candidates(NEW, job, layout, np.ones(layout.shape, np.uint8))
-    assert (common_flags(NEW, job) | only.flags).items() >= {"--cache-type-v": "q8_0", "--flash-attn": "on"}.items()
+    assert (common_flags(NEW, job) | only).items() >= {"--cache-type-v": "q8_0", "--flash-attn": "on"}.items()
 
 
 def test_an_mtp_head_is_passed_on_or_warned_about(tmp_path, caplog):
@@ -188,23 +208,44 @@ def test_llamacpp_drafts_by_lookup_and_reuses_no_prompt_of_the_warm_up(job, capf
 @needs_llamacpp
 def test_flags_that_fail_lose_their_trial_and_trials_run_once(job, capfd):
     build = probe(PROGRAM.parent)
-    bad, worse, good = (Candidate({"--flash-attn": mode}, []) for mode in ("bad", "worse", "off"))
+    bad, worse, good = ({"--flash-attn": mode} for mode in ("bad", "worse", "off"))
     chosen, reason = fastest(build, job, common_flags(build, job), [bad, good], [])
-    assert chosen is good and "--flash-attn bad (failed)" in reason and capfd.readouterr().err
-    assert fastest(build, job, common_flags(build, job), [bad, good], []) == (good, reason)
+    assert chosen.items() >= good.items() and "bad --ubatch-size 512 (failed)" in reason and capfd.readouterr().err
+    assert fastest(build, job, common_flags(build, job), [bad, good], []) == (chosen, reason)
     assert not capfd.readouterr().err
     with pytest.raises(StrataError, match=r"llama-server exited with status 1: .*--flash-attn"):
         fastest(build, job, common_flags(build, job), [bad, worse], [])
 
 
-def test_a_prompt_chunk_that_does_not_fit_shrinks_with_a_warning(job, monkeypatch):
-    def trial(build, job, flags):
-        return 30.0 if int(flags["--ubatch-size"]) <= 2048 else "out of memory"
+@pytest.mark.parametrize(
+    ("max_tokens", "speeds", "tried", "best"),
+    [
+        (9, {"a4096": 5, "b4096": 7, "c4096": 6, "d4096": 9}, "a4096 b4096 c4096", "b4096"),
+        (9, {"b2048": 7, "c2048": 6}, "a4096 b4096 c4096 d4096 a2048 b2048 c2048", "b2048"),
+        (1, {"a4096": 5, "b4096": 4, "a2048": 6, "a1024": 3}, "a4096 b4096 a2048 a1024", "a2048"),
+    ],
+)
+def test_trials_end_at_the_first_that_is_slower(job, monkeypatch, max_tokens, speeds, tried, best):
+    names = []
+
+    def trial(build, job, common, flags):
+        names.append(flags["--way"] + flags["--ubatch-size"])
+        return Trial(flags, speeds.get(names[-1], 0))
 
     monkeypatch.setattr("strata.runner.llamacpp.trials._trial", trial)
-    job, build = replace(job, settings=replace(job.settings, chunk=8192)), replace(NEW, program=Path(sys.executable))
-    chosen, _ = fastest(build, job, common_flags(build, job), [Candidate({}, [])], [])
-    assert chosen.flags == {"--ubatch-size": "2048"} and "8,192 tokens, so it has 2,048" in chosen.warnings[0]
+    job = replace(job, prompts={"a": [1] * 4096}, max_tokens=max_tokens, settings=replace(job.settings, chunk=8192))
+    chosen, _ = fastest(replace(NEW, program=Path(sys.executable)), job, {}, [{"--way": way} for way in "abcd"], [])
+    assert (" ".join(names), "".join(chosen.values())) == (tried, best)
+
+
+def test_the_expert_cache_takes_what_a_vram_total_leaves_and_whole_layers_must_fit_it(job, monkeypatch):
+    readings, speeds = iter([100, 12_100, 100, 12_600]), iter([5, 9])
+    monkeypatch.setattr("strata.runner.llamacpp.trials.used_mib", lambda: next(readings))
+    monkeypatch.setattr("strata.runner.llamacpp.trials._speed", lambda *_: next(speeds))
+    monkeypatch.setattr("strata.runner.llamacpp.trials.Server", lambda *_: contextlib.nullcontext())
+    job, build = replace(job, vram_total=12 << 30, vram_reserve=700 << 20), replace(NEW, program=Path(sys.executable))
+    chosen, reason = fastest(build, job, {}, [{"--moe-cache-mib": "6000"}, {"--n-cpu-moe": "40"}], [])
+    assert chosen["--moe-cache-mib"] == str(6000 + 12_288 - 700 - 12_000) and reason.endswith("(failed).")
 
 
 @needs_llamacpp

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from strata.runner.arm.child import open_engine
+from strata.runner.arm.job import open_engine
 from strata.runner.records.folder import load_sweep
 from strata.runner.untimed.fidelity import KEPT, divergence, likeliest
 from tests.command import FAULTY, Command

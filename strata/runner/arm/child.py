@@ -50,6 +50,7 @@ def _generate(job: Job, folder: Path) -> dict[str, Any]:
         residency["end"] = tier_picture(store.tiers)
         readings = [reading for reading, _ in served]
         metrics = metrics_of(readings) | {"load_s": load_s} | tier_metrics(store)
+        metrics["vram_slots"] += store.layout.layers * job.settings.cache_slots(store.layout)
         peak = peak_rss_mib(os.getpid()) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         metrics |= {"pinned_mib": store.memory.pinned_bytes / 2**20, "peak_rss_mib": peak}
         metrics |= traffic_metrics(totals_of(readings), model_of(pack), job.settings.device)

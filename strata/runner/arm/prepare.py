@@ -29,7 +29,6 @@ from strata.runner.config.schema import with_later_keys
 from strata.runner.config.source import Source
 from strata.runner.config.workload import encode_requests
 from strata.runner.method.memory_cap import memory_cap
-from strata.tiers.budget import Budget
 from strata.tiers.residency import Tier
 from strata.tiers.trace import Trace
 
@@ -112,11 +111,10 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
             profile = profile_path(pack, model, options.wishes.threads or machine.cores)
         ranking = Profile.load(profile, model.experts.shape).ranking()
         card, host_routers = with_smaller_card(machine, options.vram_total), options.policies.lookahead.device == "cpu"
-        wishes = options.wishes
+        plan = resolve(options.wishes, model, ranking, card, head, host_routers)
         if options.on_file:
-            without_ram = resolve(replace(wishes, ram=Budget(0, "slots"), pcie_share=None), model, ranking, card, head)
-            wishes = replace(wishes, ram=ram_leaving(options.on_file, without_ram))
-        plan = resolve(wishes, model, ranking, card, head, host_routers)
+            wishes = replace(options.wishes, ram=ram_leaving(options.on_file, plan))
+            plan = resolve(wishes, model, ranking, card, head, host_routers)
     settings, speculation = plan.settings, arm.config["speculation"]
     if speculation.get("path"):
         speculation = speculation | {"path": str(user_path(speculation["path"]))}
@@ -144,7 +142,7 @@ def _draft(arm: Arm, options: Options, pack: Pack, model: Model, machine: Machin
         save_profile=str(options.save_profile) if options.save_profile else None,
         llamacpp_flags=options.llamacpp_flags if options.llamacpp_bin else None,
         vram_total=options.vram_total if settings.device == "cuda" else None,
-        vram_reserve=wishes.vram_reserve,
+        vram_reserve=options.wishes.vram_reserve,
     )
     return _Draft(arm, options, job, plan, model)
 

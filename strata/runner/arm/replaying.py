@@ -50,7 +50,7 @@ def plan_replay(trace: Trace, wishes: Wishes) -> Plan:
         skip_rank=skip_rank(wishes.skip, trace.sizes.used),
         **{field.name: getattr(wishes, field.name) for field in fields(Given)},
     )
-    return Plan(settings, trace.sizes, trace.ranking, {})
+    return Plan(replace(settings, vram_cache=0), trace.sizes, trace.ranking, {})
 
 
 def run_job(job: Job) -> dict[str, Any]:

@@ -45,7 +45,9 @@ def host_bytes(plan: Plan) -> int:
     experts = tier_bytes(plan.layout, plan.tiers, Tier.RAM)
     if plan.settings.device == "cuda":
         return experts + sum(plan.beside[Tier.RAM].values()) + _CUDA_PROCESS_BYTES
-    return experts + tier_bytes(plan.layout, plan.tiers, Tier.VRAM) + sum(plan.beside[Tier.RAM].values()) + _PROCESS_BYTES
+    return (
+        experts + tier_bytes(plan.layout, plan.tiers, Tier.VRAM) + sum(plan.beside[Tier.RAM].values()) + _PROCESS_BYTES
+    )
 
 
 def of_length(prompts: dict[str, list[int]], length: int, pack: Pack) -> dict[str, list[int]]:

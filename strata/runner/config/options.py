@@ -86,6 +86,7 @@ def read_options(config: dict[str, Any]) -> Options:
         prompt_cache=workload["prompt_cache"],
         file_io=_one_of("memory.file_io", memory["file_io"], FILE_IO),
         adapt_async=_one_of("tier.adapt_async", config["tier"].get("adapt_async", False), (False, True)),
+        vram_cache=_percentage("memory.vram_cache", memory["vram_cache"]),
         pin_mode=_pin_mode(str(config["STRATA_PIN_GUARD"])),
         skip=_skip(str(config["STRATA_ROUTE_TAIL_SKIP"])),
         guest_slots=getattr(policies.lookahead, "slots", 0) if config["STRATA_LOOKAHEAD"] != 0 else 0,
@@ -161,6 +162,12 @@ def _count(key: str, value: int | str, least: int = 1, most: int = 2**31 - 1) ->
     if not str(value).isdecimal() or not least <= int(value) <= most:
         raise StrataError(f"{key} is {value}; it must be a whole number from {least} to {most:,}.")
     return int(value)
+
+
+def _percentage(key: str, text: str) -> float:
+    if not re.fullmatch(r"0|(100|\d{1,2}(\.\d+)?) ?%", text):
+        raise StrataError(f"{key} is {text}; it must be a share of memory.vram, from 0 to 100%.")
+    return float(text.rstrip("%")) / 100
 
 
 def _share(key: str, value: str) -> float:

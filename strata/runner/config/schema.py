@@ -52,6 +52,7 @@ class LruConfig(VramRuleConfig):
 class MemoryConfig:
     vram: str = "auto"
     ram: str = "auto"
+    vram_cache: str = "0"
     on_file: str | None = None
     cap: str | None = None
     vram_total: str | None = None

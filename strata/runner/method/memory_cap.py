@@ -72,7 +72,9 @@ def _systemd_scope(size: int) -> Iterator[list[str]]:
 
 def _own_group(file_system: str, controller: str) -> Path:
     mounts = (line.split() for line in _MOUNTS.read_text().splitlines())
-    roots = [root for _, root, kind, flags, *_ in mounts if kind == file_system and controller in ["", *flags.split(",")]]
+    roots = [
+        root for _, root, kind, flags, *_ in mounts if kind == file_system and controller in ["", *flags.split(",")]
+    ]
     for line in _OWN_GROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if roots and controller in controllers.split(","):

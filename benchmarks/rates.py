@@ -1,0 +1,93 @@
+"""The most that this machine's memory, link, disk and cores deliver. Each is the best of a few tries."""
+
+import ctypes
+import mmap
+import os
+import random
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from ctypes import c_int64, c_void_p
+from functools import cache, partial
+from pathlib import Path
+
+from strata.backends.memory import Memory, bytes_at
+
+_TRIES = 5
+_RAM_BYTES, _VRAM_BYTES, _PCIE_BYTES = 1 << 30, 1 << 30, 256 << 20  # each far beyond a cache
+_READ_BYTES, _READERS, _READS = 1 << 20, 16, 16
+_TURNS = 5_000_000
+
+
+def ram_bytes_per_s(threads: int) -> float:
+    share = _RAM_BYTES // threads // mmap.PAGESIZE * mmap.PAGESIZE
+    with closing(Memory()) as memory:
+        start = memory.allocate_ram(_RAM_BYTES)
+        bytes_at(start, _RAM_BYTES)[:] = 1
+
+        def read(streams: int, lines_ahead: int, thread: int) -> int:
+            _peaks().read_all(c_void_p(start + thread * share), *map(c_int64, (share, streams, lines_ahead)))
+            return share
+
+        return max(_rate(partial(read, *way), threads) for way in [(1, 0), (1, 64), (4, 0), (4, 16), (8, 0)])
+
+
+def int8_products_per_s(threads: int) -> float:
+    return _rate(lambda _: int(_peaks().multiply(c_int64(_TURNS))), threads)
+
+
+def file_bytes_per_s(path: Path) -> float:
+    """Direct reads at random places, many at once."""
+    blocks, buffers = max(1, path.stat().st_size // _READ_BYTES), [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
+    file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+
+    def read(thread: int) -> int:
+        return sum(os.preadv(file, [buffers[thread]], random.randrange(blocks) * _READ_BYTES) for _ in range(_READS))
+
+    try:
+        return _rate(read, _READERS)
+    finally:
+        os.close(file)
+
+
+def gpu_bytes_per_s() -> tuple[float, float]:
+    """Of VRAM, from a copy's reads and writes together; and from pinned RAM to VRAM."""
+    import cupy
+    from cupy.cuda import runtime
+
+    vram, pinned = cupy.cuda.alloc(2 * _VRAM_BYTES), cupy.cuda.alloc_pinned_memory(_PCIE_BYTES)
+
+    def copy(source: int, size: int, times: int, _: int) -> int:
+        for _ in range(times):
+            runtime.memcpy(vram.ptr, source, size, runtime.memcpyDefault)
+        runtime.deviceSynchronize()
+        return size * times
+
+    within = _rate(partial(copy, vram.ptr + _VRAM_BYTES, _VRAM_BYTES, 20), 1)
+    return 2 * within, _rate(partial(copy, pinned.ptr, _PCIE_BYTES, 2), 1)
+
+
+def _rate(work: Callable[[int], int], threads: int) -> float:
+    """`work` takes its thread's number, holds no GIL for long, and returns how much it did."""
+    with ThreadPoolExecutor(threads) as pool:
+
+        def once() -> float:
+            start = time.perf_counter()
+            return sum(pool.map(work, range(threads))) / (time.perf_counter() - start)
+
+        return max(once() for _ in range(_TRIES))
+
+
+@cache
+def _peaks() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        compiler, built = shlex.split(os.environ.get("CC") or "cc"), Path(folder, "peaks.so")
+        source = Path(__file__).with_name("peaks.c")
+        subprocess.run([*compiler, "-O2", "-march=native", "-shared", "-fPIC", source, "-o", built], check=True)
+        library = ctypes.CDLL(str(built))
+    library.multiply.restype = c_int64
+    return library
