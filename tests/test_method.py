@@ -127,11 +127,12 @@ def test_a_process_starts_cold_and_its_reads_from_the_disk_are_counted(tmp_path)
 
 
 def test_the_gpu_is_read_while_it_works(tmp_path, monkeypatch):
-    readings = "0, 210, 405, 40\n97, 1850, [N/A], 61\n99, 1830, [N/A], 65"
+    readings = "0, 300, 210, 405, 40\n97, 9300, 1850, [N/A], 61\n99, 800, 1830, [N/A], 65"
     script = f"import os, time\nprint({readings!r}, flush=True)\nos.mkdir({str(tmp_path / 'read')!r})\ntime.sleep(300)"
     (tmp_path / "nvidia-smi").write_text(f"#!{sys.executable}\n{script}")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with watching(job_for(model_path="", settings=Settings(device="cuda")), cold=False) as conditions:
         wait_until((tmp_path / "read").exists)
-    assert {key: conditions[key] for key in conditions if "gpu" in key} == {"gpu_sm_mhz": 1840, "gpu_temperature_c": 63}
+    read = {key: value for key, value in conditions.items() if "gpu" in key}
+    assert read == {"gpu_peak_mib": 9000, "gpu_sm_mhz": 1840, "gpu_temperature_c": 63}

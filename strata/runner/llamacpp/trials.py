@@ -16,7 +16,7 @@ from strata.runner.llamacpp.completion import ask
 from strata.runner.llamacpp.flags import BATCH, CACHE, Flags, batch_sizes, words
 from strata.runner.llamacpp.server import Server
 from strata.runner.method.gpu_readings import used_mib
-from strata.runner.method.page_cache import evict
+from strata.tiers.page_cache import evict
 
 FORMAT = 2
 _FIRST_TOKENS, _TOKENS = 12, 32  # of the pass that fills the caches, and of each timed one

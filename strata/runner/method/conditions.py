@@ -13,7 +13,8 @@ import psutil
 from strata.pack.split import part_paths
 from strata.runner.arm.job import Job
 from strata.runner.method.gpu_readings import watching_the_gpu
-from strata.runner.method.page_cache import cached_bytes, evict
+from strata.runner.method.page_cache import cached_bytes
+from strata.tiers.page_cache import evict
 
 _BLOCK_BYTES = 512  # getrusage's unit
 

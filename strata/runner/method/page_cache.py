@@ -1,21 +1,11 @@
-"""Gives every process the same page cache for the model's files, which takes no privilege."""
+"""How much of a model's files is in the page cache."""
 
-import contextlib
 import ctypes
 import mmap
 import os
 from pathlib import Path
 
 import numpy as np
-
-
-def evict(files: list[Path]) -> None:
-    """Pages stay if a process has them mapped, or if the file lives in memory."""
-    for path in files:
-        with contextlib.suppress(OSError), path.open("rb") as file:  # the process will report a file that is gone
-            with contextlib.suppress(OSError):
-                os.fdatasync(file.fileno())  # a dirty page cannot be dropped
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def cached_bytes(files: list[Path]) -> int | None:
