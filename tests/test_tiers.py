@@ -328,7 +328,7 @@ def test_reads_work_without_aio_or_direct_io(layout, file_bytes, monkeypatch, ca
     with closing(Memory()) as memory:
         spares = Spares(layout, 1, memory.allocate_ram)
         monkeypatch.setattr(os, "open", refuse_direct)
-        with closing(FileTier(layout, spares, CPU.simd, asynchronous=False)) as file:
+        with closing(FileTier(layout, spares, CPU.simd, aio=False)) as file:
             assert all(staged_bytes(layout, file, e) == expected for e, expected in enumerate(file_bytes))
     assert "page cache" in caplog.text
 

@@ -1,14 +1,13 @@
-// Linux AIO, which containers allow where they forbid io_uring. Without it, reads block.
 #include "file_tier.h"
 
 #include <errno.h>
-#include <linux/aio_abi.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
+#include "map_guard.h"
+#include "read_queue.h"
 #include "wait.h"
 
 enum { SECTOR = 4096, EVENTS = 96, TIMEOUT_S = 60, POPULATE_READ = 22 };
@@ -18,28 +17,36 @@ static const int64_t POLL_NS = 2000000;
 
 struct FileTier {
     FileSetup setup;
-    aio_context_t queue;   // 0 without AIO
+    ReadQueue *queue;      // NULL with maps
     pthread_mutex_t lock;  // of the spares, and all below
     int64_t layer, parts_in_flight;
     int error;
-    int64_t bytes_needed[];  // [spares, PARTS]
+    int64_t *bytes_needed;  // [spares, PARTS]
+    MapGuard *guards[];     // [maps]
 };
 
 #define EACH_SPARE(spare, file) \
     for (Spare *spare = (file)->setup.spares; spare < (file)->setup.spares + (file)->setup.spare_count; spare++)
 
 FileTier *file_open(const FileSetup *setup) {
-    FileTier *file = calloc(1, sizeof *file + setup->spare_count * PARTS * sizeof(int64_t));
+    FileTier *file = calloc(1, sizeof *file + setup->map_count * sizeof *file->guards);
     if (!file) return NULL;
     file->setup = *setup;
     pthread_mutex_init(&file->lock, NULL);
-    if (setup->asynchronous && syscall(SYS_io_setup, setup->spare_count * PARTS, &file->queue)) file->queue = 0;
-    return file;
+    bool whole = (file->bytes_needed = calloc(setup->spare_count * PARTS, sizeof(int64_t)));
+    for (int i = 0; whole && i < setup->map_count; i++)
+        whole = (file->guards[i] = guard_open(setup->maps[i].start, setup->maps[i].bytes));
+    if (whole && !setup->map_count) whole = (file->queue = queue_open(setup->spare_count * PARTS, setup->try_aio));
+    if (whole) return file;
+    file_close(file);
+    return NULL;
 }
 
 void file_close(FileTier *file) {
-    if (file->queue) syscall(SYS_io_destroy, file->queue);  // waits for reads in flight
+    if (file->queue) queue_close(file->queue);
+    for (int i = 0; i < file->setup.map_count && file->guards[i]; i++) guard_close(file->guards[i]);
     pthread_mutex_destroy(&file->lock);
+    free(file->bytes_needed);
     free(file);
 }
 
@@ -47,7 +54,7 @@ const Extent *file_extents(const FileTier *file, int64_t expert) { return file->
 
 const uint8_t *file_part(const FileTier *file, const Spare *spare, int part) {
     const Extent *extent = &file_extents(file, spare->holds)[part];
-    return file->setup.maps ? file->setup.maps[extent->file] + extent->offset : spare->slot + extent->place;
+    return file->queue ? spare->slot + extent->place : file->setup.maps[extent->file].start + extent->offset;
 }
 
 static int advise(const FileTier *file, const Spare *spare, int advice) {
@@ -58,39 +65,43 @@ static int advise(const FileTier *file, const Spare *spare, int advice) {
     return 0;
 }
 
-// `result` is a byte count or a negated errno. The file's last sector may come back short.
+// Of whole sectors. Only the file's last may come back short.
+static Read read_of(const Extent *extent, const int32_t *descriptors, uint8_t *slot, int64_t tag) {
+    int64_t lead = extent->offset % SECTOR, sectors = (lead + extent->bytes + SECTOR - 1) / SECTOR;
+    return (Read){tag, descriptors[extent->file], extent->offset - lead, sectors * SECTOR, slot + extent->place - lead};
+}
+
+static int64_t bytes_needed(const Extent *extent) { return extent->offset % SECTOR + extent->bytes; }
+
+static int error_of(int64_t result, int64_t needed) { return result < 0 ? -result : result < needed ? ENODATA : 0; }
+
+int file_read(const FileTier *file, const int32_t *descriptors, const int64_t *experts, uint8_t *const *slots, int64_t count) {
+    int error = 0;
+    for (int part = 0; part < PARTS; part++)  // the file has a layer's gates together, and so on
+        for (int64_t i = 0; i < count && !error; i++) {
+            const Extent *extent = &file_extents(file, experts[i])[part];
+            Read read = read_of(extent, descriptors, slots[i], 0);
+            error = error_of(read_now(&read), bytes_needed(extent));
+        }
+    return error;
+}
+
 static void finish_part(FileTier *file, int64_t part, int64_t result) {
-    if (result < file->bytes_needed[part] && !file->error) file->error = result < 0 ? -result : ENODATA;
+    if (!file->error) file->error = error_of(result, file->bytes_needed[part]);
     file->setup.spares[part / PARTS].parts_left--;
     file->parts_in_flight--;
 }
 
-static int64_t read_blocking(const struct iocb *read) {
-    ssize_t result;
-    do result = pread(read->aio_fildes, (void *)read->aio_buf, read->aio_nbytes, read->aio_offset);
-    while (result < 0 && errno == EINTR);
-    return result < 0 ? -errno : result;
-}
-
 static void submit(FileTier *file, Spare *spare) {
-    struct iocb reads[PARTS], *batch[PARTS];
+    Read reads[PARTS];
     for (int i = 0; i < PARTS; i++) {
         const Extent *extent = &file_extents(file, spare->holds)[i];
-        int64_t part = (spare - file->setup.spares) * PARTS + i, lead = extent->offset % SECTOR;
-        file->bytes_needed[part] = lead + extent->bytes;
-        reads[i] = (struct iocb){
-            .aio_data = part,
-            .aio_lio_opcode = IOCB_CMD_PREAD,
-            .aio_fildes = file->setup.descriptors[extent->file],
-            .aio_buf = (uintptr_t)(spare->slot + extent->place - lead),
-            .aio_nbytes = (lead + extent->bytes + SECTOR - 1) / SECTOR * SECTOR,
-            .aio_offset = extent->offset - lead,
-        };
-        batch[i] = &reads[i];
+        reads[i] = read_of(extent, file->setup.descriptors, spare->slot, (spare - file->setup.spares) * PARTS + i);
+        file->bytes_needed[reads[i].tag] = bytes_needed(extent);
     }
     spare->parts_left = PARTS, file->parts_in_flight += PARTS;
-    long queued = file->queue ? syscall(SYS_io_submit, file->queue, (long)PARTS, batch) : 0;
-    for (long i = queued < 0 ? 0 : queued; i < PARTS; i++) finish_part(file, reads[i].aio_data, read_blocking(&reads[i]));
+    int queued = queue_submit(file->queue, reads, PARTS);
+    for (int i = queued < 0 ? 0 : queued; i < PARTS; i++) finish_part(file, reads[i].tag, read_now(&reads[i]));
 }
 
 static Spare *start_read(FileTier *file, int64_t expert, int state) {
@@ -107,21 +118,20 @@ static Spare *start_read(FileTier *file, int64_t expert, int state) {
     ReadCounts *counts = file->setup.counts;
     state == AHEAD ? counts->prefetch++ : counts->demand++;
     oldest->holds = expert, oldest->state = state, oldest->turn = counts->prefetch + counts->demand;
-    if (file->setup.maps) advise(file, oldest, MADV_WILLNEED);
+    if (!file->queue) advise(file, oldest, MADV_WILLNEED);
     else if (!file->error) submit(file, oldest);
     return oldest;
 }
 
 // Notes the reads that have landed. Unlocks meanwhile.
 static void reap(FileTier *file, bool sleep) {
-    struct io_event events[EVENTS];
-    struct timespec timeout = {sleep ? TIMEOUT_S : 0, 0};
+    Landing landed[EVENTS];
     pthread_mutex_unlock(&file->lock);
-    long count = syscall(SYS_io_getevents, file->queue, (long)sleep, (long)EVENTS, events, &timeout);
-    int error = count < 0 && errno != EINTR ? errno : count == 0 && sleep ? ETIMEDOUT : 0;
+    int count = queue_reap(file->queue, landed, EVENTS, sleep ? TIMEOUT_S : 0);
+    int error = count < 0 && count != -EINTR ? -count : count == 0 && sleep ? ETIMEDOUT : 0;
     pthread_mutex_lock(&file->lock);
     if (error) file->error = error;
-    for (long i = 0; i < count; i++) finish_part(file, events[i].data, events[i].res);
+    for (int i = 0; i < count; i++) finish_part(file, landed[i].tag, landed[i].result);
 }
 
 static void await_zero(FileTier *file, const int64_t *parts) {
@@ -165,11 +175,11 @@ void file_prefetch(FileTier *file, int64_t expert) {
     pthread_mutex_unlock(&file->lock);
 }
 
-bool file_has_landed(FileTier *file, const Spare *spare) { return !file->setup.maps && !spare->parts_left; }
+bool file_has_landed(FileTier *file, const Spare *spare) { return file->queue && !spare->parts_left; }
 
 int file_wait(FileTier *file, const Spare *spare) {
-    // Faulting the pages in here times the wait, and turns SIGBUS into an error. Linux before 5.14 says EINVAL.
-    int fault = spare && file->setup.maps ? advise(file, spare, POPULATE_READ) : 0;
+    // Faulting the pages in here times the wait, and takes one call. Linux before 5.14 says EINVAL.
+    int fault = spare && !file->queue ? advise(file, spare, POPULATE_READ) : 0;
     pthread_mutex_lock(&file->lock);
     if (fault && fault != EINVAL) file->error = fault == EFAULT ? ENODATA : fault;
     if (spare) await_zero(file, &spare->parts_left);
@@ -188,6 +198,8 @@ int file_settle(FileTier *file) {
     pthread_mutex_lock(&file->lock);
     drop_predictions(file, INT64_MAX);
     await_zero(file, &file->parts_in_flight);
+    for (int i = 0; i < file->setup.map_count; i++)
+        if (!file->error && guard_has_tripped(file->guards[i])) file->error = EIO;
     int error = file->error;
     EACH_SPARE(spare, file)
     spare->state = IDLE, spare->holds = error ? -1 : spare->holds;

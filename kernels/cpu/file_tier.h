@@ -19,13 +19,18 @@ typedef struct {
 } ReadCounts;
 
 typedef struct {
+    const uint8_t *start;
+    int64_t bytes;
+} Map;
+
+typedef struct {
     const Extent *extents;
     const int64_t *slot_bytes;  // [layers]
     const int32_t *descriptors;
-    const uint8_t *const *maps;  // the files in memory, to compute on in place of reading; or null
+    const Map *maps;  // the files in memory, to compute on in place of reading; or none
     Spare *spares;
     ReadCounts *counts;
-    int64_t spare_count, experts, asynchronous;
+    int64_t map_count, spare_count, experts, try_aio;
 } FileSetup;
 
 typedef struct FileTier FileTier;
@@ -34,6 +39,9 @@ FileTier *file_open(const FileSetup *setup);
 void file_close(FileTier *file);
 
 const Extent *file_extents(const FileTier *file, int64_t expert);
+
+// Blocks, and is safe on any thread. Returns 0 or an errno, and neither counts nor touches the spares.
+int file_read(const FileTier *file, const int32_t *descriptors, const int64_t *experts, uint8_t *const *slots, int64_t count);
 
 // Starts `layer`. claimed[i] becomes the spare that has been reading experts[i] ahead, or NULL.
 // The other predictions for this layer were wrong, and give up their spares.

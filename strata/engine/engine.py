@@ -48,6 +48,7 @@ class Engine:
             self._drafter = MtpDrafter(head, backend, settings.max_context, chunk) if head else None
             self.speculator = Speculator(policies.speculation, self._drafter)
             self._passes = Passes(backend, loaded.network, self._drafter, self.speculator.policy.widest, chunk)
+            self.store.loader.finish()  # last, so that recording overlaps the reads
             self._resources = resources.pop_all()
         self.decisions = loaded.decisions | {"speculation": self.speculator.decision}
         self._cache = NoCache()

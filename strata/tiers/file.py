@@ -1,19 +1,22 @@
 """The file tier. By default it reads with O_DIRECT, so that the page cache cannot pose as a policy's gain."""
 
 import errno
+import fcntl
 import logging
 import mmap
 import os
 import time
 from contextlib import ExitStack
+from ctypes import c_int64, c_void_p
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from strata.backends.memory import address_of, bytes_at
+from strata.backends.memory import address_of
 from strata.backends.native import load_library
 from strata.errors import StrataError
-from strata.pack.experts import SECTOR, ExpertLayout
+from strata.pack.experts import ExpertLayout
 from strata.pack.split import part_paths
 from strata.tiers.spares import Spares
 
@@ -23,50 +26,47 @@ _COUNTS = ("demand_reads", "prefetch_reads", "wasted_reads")  # as ReadCounts in
 
 
 class FileTier:
-    def __init__(
-        self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False, asynchronous: bool = True
-    ) -> None:
+    def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False, aio: bool = True) -> None:
         """With `mapped`, a pass computes on the page cache, and nothing lands in the spare slots."""
-        self._library, self._layout, self._spares, self.mapped = load_library(simd), layout, spares, mapped
+        self._library, self.mapped = load_library(simd), mapped
+        self._library.file_read.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]
+        self._kept_alive = layout, spares  # native code points into them
         # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
         others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
         self._paths = [path.absolute() for path in (*layout.paths, *others)]
         self._counts = np.zeros(len(_COUNTS), np.int64)
         with ExitStack() as files:
             self._descriptors = np.array([_open(path, os.O_DIRECT, files) for path in self._paths], np.int32)
-            self._cached = [_open(path, 0, files) for path in layout.paths if mapped]
-            self._maps = [np.frombuffer(mmap.mmap(each, 0, prot=mmap.PROT_READ), np.uint8) for each in self._cached]
             self._stamps = list(map(_stamp, self._descriptors.tolist()))
-            self._map_addresses = np.array(list(map(address_of, self._maps)), np.uint64)
+            self._cached = np.array([_open(path, 0, files) for path in layout.paths if mapped], np.int32)
+            self._maps = [_map(*each) for each in zip(self._cached.tolist(), layout.paths, strict=False)]
+            self._map_table = np.array([(address_of(each), each.size) for each in self._maps], np.int64)
+            # On a file that is not open for direct I/O, AIO would block.
+            direct = all(fcntl.fcntl(each, fcntl.F_GETFL) & os.O_DIRECT for each in self._descriptors.tolist())
             setup = np.array(  # as FileSetup in kernels/cpu/file_tier.h
                 [
-                    *map(address_of, (layout.extents, layout.slot_bytes, self._descriptors)),
-                    address_of(self._map_addresses) if mapped else 0,
+                    *map(address_of, (layout.extents, layout.slot_bytes, self._descriptors, self._map_table)),
                     *map(address_of, (spares.table, self._counts)),
-                    *(len(spares.table), layout.experts, asynchronous),
+                    *(len(self._maps), len(spares.table), layout.experts, aio and direct),
                 ],
                 np.uint64,
             )
             self.handle: int = self._library.file_open(address_of(setup))
             if not self.handle:
-                raise MemoryError
+                raise StrataError("Cannot start reading the model: the system has no memory or threads left.")
             self._files = files.pop_all()
 
     def counters(self) -> dict[str, int]:
         """Whole experts that passes have read."""
         return dict(zip(_COUNTS, self._counts.tolist(), strict=True))
 
-    def read(self, expert: int, slot: int, past_cache: bool = False) -> None:
+    def read(self, expert: int, slot: int) -> None:
         """Blocks, holds no GIL meanwhile, and is safe on any thread."""
-        descriptors = self._cached if self.mapped and not past_cache else self._descriptors
-        for file, offset, count, place in self._layout.extents.reshape(-1, 3)[expert].tolist():
-            lead = offset % SECTOR
-            target = bytes_at(slot + place - lead, -(-(lead + count) // SECTOR) * SECTOR)
-            try:
-                landed = os.preadv(int(descriptors[file]), [target.data], offset - lead)
-            except OSError as error:
-                self.check(error.errno or errno.EIO)
-            self.check(errno.ENODATA if landed < lead + count else 0)
+        self._read(self._cached if self.mapped else self._descriptors, np.array([expert]), np.array([slot]))
+
+    def load(self, experts: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
+        """The same for several, and past the page cache even if passes use it."""
+        self._read(self._descriptors, experts, slots)
 
     def stage(self, expert: int) -> list[int]:
         parts = np.zeros(3, np.uint64)
@@ -99,6 +99,9 @@ class FileTier:
         self._maps.clear()
         self._files.close()
 
+    def _read(self, descriptors: NDArray[np.int32], experts: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
+        self.check(self._library.file_read(self.handle, *map(address_of, (descriptors, experts, slots)), len(experts)))
+
     def _changed(self) -> Path | None:
         return next((path for path, then in zip(self._paths, self._stamps, strict=True) if _stamp(path) != then), None)
 
@@ -110,6 +113,13 @@ def _stamp(file: Path | int) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _map(descriptor: int, path: Path) -> NDArray[np.uint8]:
+    try:
+        return np.frombuffer(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ), np.uint8)
+    except (OSError, ValueError) as error:
+        raise StrataError(f"Cannot map {path} into memory ({error}). Set memory.file_io=direct.") from error
 
 
 def _open(path: Path, flags: int, files: ExitStack) -> int:

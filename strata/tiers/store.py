@@ -1,25 +1,28 @@
-"""The three tiers together: the table, the memory behind it, and the first fill."""
+"""The three tiers together: the table, and the memory and the file behind it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.backends.memory import Memory
 from strata.pack.experts import ExpertLayout, ExpertSizes
 from strata.tiers.file import FileTier
+from strata.tiers.loader import Loader
 from strata.tiers.residency import Residency, Tier
 from strata.tiers.spares import Spares, spare_bytes
 
 Copy = tuple[int, int, int]  # target, source, bytes
 
-_READERS = 8  # enough to keep a disk busy, and to fault pages in faster than it delivers
-
 
 class Arena:
     def __init__(self, address: int) -> None:
         self.start = self.end = address
+
+    @property
+    def used(self) -> int:
+        return self.end - self.start
 
     def carve(self, size: int) -> int:
         self.end += size
@@ -58,25 +61,14 @@ class TieredStore(Store):
         self.spare_arena = Arena(memory.allocate_ram(spare_bytes(layout, lodgings)))
         super().__init__(layout, Spares(layout, lodgings, self.spare_arena.carve), mapped)
         self.file = FileTier(layout, self.spares, simd, mapped)
+        self.loader = Loader(layout, self.file, memory, self.spares)
 
-    def fill(self, tier: Tier, experts: Sequence[int], arena: Arena) -> None:
-        """Reads the experts into the arena's next slots."""
-        sizes = [self.layout.slot_size(expert) for expert in experts]
-        loads = sorted(zip(experts, map(arena.carve, sizes), sizes, strict=True))  # in file order
-        scratch = Memory()
-        stages = [scratch.allocate_ram(max(sizes, default=0)) if tier is Tier.VRAM else 0 for _ in range(_READERS)]
-
-        def load(reader: int) -> None:
-            for expert, slot, size in loads[reader::_READERS]:
-                self.file.read(expert, stages[reader] or slot, past_cache=True)
-                if stages[reader]:
-                    self.memory.copy(slot, stages[reader], size)
-
-        with ThreadPoolExecutor(_READERS) as readers:
-            list(readers.map(load, range(_READERS)))
-        if loads:
-            indices, slots, _ = np.array(loads).T
-            self.settle_all(indices, tier, slots)
+    def fill(self, tier: Tier, experts: NDArray[np.intp], arena: Arena) -> None:
+        """Gives the experts the arena's next slots, and has the loader start on them."""
+        sizes = self.layout.slot_bytes[experts // self.layout.experts]
+        slots = arena.carve(int(sizes.sum())) + sizes.cumsum() - sizes
+        (self.loader.upload if tier is Tier.VRAM else self.loader.read)(experts, slots)
+        self.settle_all(experts, tier, slots)
 
     def copy_all(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
@@ -89,4 +81,5 @@ class TieredStore(Store):
         return self.file.counters()
 
     def close(self) -> None:
+        self.loader.close()
         self.file.close()

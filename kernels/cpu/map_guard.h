@@ -1,0 +1,12 @@
+// Turns SIGBUS in a mapped file, which has been cut short or cannot be read, into zeros and a flag.
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct MapGuard MapGuard;
+
+MapGuard *guard_open(const uint8_t *start, int64_t bytes);  // NULL if memory has run out
+void guard_close(MapGuard *guard);                          // before the mapping goes
+
+// From then on the whole mapping reads as zeros, and what was computed from it is worthless.
+bool guard_has_tripped(const MapGuard *guard);

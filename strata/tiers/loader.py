@@ -1,0 +1,73 @@
+"""Reads experts into their first slots in the background, many at a time."""
+
+import resource
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.backends.memory import Memory
+from strata.pack.experts import ExpertLayout
+from strata.tiers.file import FileTier
+from strata.tiers.spares import Spares
+
+_READERS = 16  # a deep queue for a disk, and many cores for a file that is in memory
+_JOB_BYTES = 8 << 20
+
+
+def thread_pool(threads: int, name: str) -> ThreadPoolExecutor:
+    """Of two threads only under a limit on address space, since a thread's stack and heap reserve 72 MiB of it."""
+    limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return ThreadPoolExecutor(min(threads, 2) if limited else threads, name)
+
+
+class Loader:
+    def __init__(self, layout: ExpertLayout, file: FileTier, memory: Memory, spares: Spares) -> None:
+        self._layout, self._file, self._memory = layout, file, memory
+        self._readers = thread_pool(_READERS, "loader")
+        self._reads: list[Future[None]] = []
+        self._uploads: list[Future[None]] = []
+        # The way to VRAM is through the spare slots, which are pinned and have no other use yet.
+        self._stages = {size: SimpleQueue[int]() for size in spares.lodgings}
+        for slot, size in spares.table[["slot", "bytes"]].tolist():
+            self._stages[size].put(slot)
+
+    def read(self, experts: NDArray[np.intp], slots: NDArray[np.int64]) -> None:
+        """Starts them on their way into RAM."""
+        self._reads += [self._readers.submit(self._file.load, *job) for job in self._jobs(experts, slots)]
+
+    def upload(self, experts: NDArray[np.intp], slots: NDArray[np.int64]) -> None:
+        """Starts them on their way into VRAM."""
+        self._uploads += [self._readers.submit(self._upload, *job) for job in self._jobs(experts, slots)]
+
+    def finish_uploads(self) -> None:
+        while self._uploads:
+            self._uploads.pop().result()
+
+    def finish(self) -> None:
+        self.finish_uploads()
+        for read in self._reads:
+            read.result()
+        self.close()
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._reads.clear()
+
+    def _jobs(
+        self, experts: NDArray[np.intp], slots: NDArray[np.int64]
+    ) -> list[tuple[NDArray[np.intp], NDArray[np.int64]]]:
+        """In file order."""
+        order, each = experts.argsort(), max(_JOB_BYTES // int(self._layout.slot_bytes.max()), 1)
+        return [(experts[order[at : at + each]], slots[order[at : at + each]]) for at in range(0, len(order), each)]
+
+    def _upload(self, experts: NDArray[np.intp], slots: NDArray[np.int64]) -> None:
+        for expert, slot in zip(experts.tolist(), slots.tolist(), strict=True):
+            stages = self._stages[size := self._layout.slot_size(expert)]
+            stage = stages.get()
+            try:
+                self._file.load(np.array([expert]), np.array([stage]))
+                self._memory.copy(slot, stage, size)
+            finally:
+                stages.put(stage)
