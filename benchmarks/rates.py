@@ -4,8 +4,6 @@ import ctypes
 import mmap
 import os
 import random
-import shlex
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from ctypes import c_int64, c_void_p
 from functools import cache, partial
 from pathlib import Path
 
+from benchmarks.runs import compiled
 from strata.backends.memory import Memory, bytes_at
 
 _TRIES = 5
@@ -85,9 +84,6 @@ def _rate(work: Callable[[int], int], threads: int) -> float:
 @cache
 def _peaks() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        compiler, built = shlex.split(os.environ.get("CC") or "cc"), Path(folder, "peaks.so")
-        source = Path(__file__).with_name("peaks.c")
-        subprocess.run([*compiler, "-O2", "-march=native", "-shared", "-fPIC", source, "-o", built], check=True)
-        library = ctypes.CDLL(str(built))
+        library = ctypes.CDLL(str(compiled("peaks.c", Path(folder), "-march=native")))
     library.multiply.restype = c_int64
     return library

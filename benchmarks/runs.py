@@ -1,6 +1,8 @@
-"""Runs the real command for a benchmark, and reads back what it measured."""
+"""What the benchmarks share: running the real command, and compiling their own C."""
 
 import json
+import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -9,6 +11,15 @@ from typing import Any
 
 COMMAND = [sys.executable, "-m", "strata.cli"]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def compiled(source: str, folder: Path, *flags: str) -> Path:
+    """A file of this package as a shared library in `folder`."""
+    compiler, library = shlex.split(os.environ.get("CC") or "cc"), (folder / source).with_suffix(".so")
+    subprocess.run(
+        [*compiler, "-O2", "-shared", "-fPIC", Path(__file__).with_name(source), "-o", library, *flags], check=True
+    )
+    return library
 
 
 def strata_run(*overrides: str) -> list[dict[str, Any]]:
