@@ -10,6 +10,8 @@ memory:
   cap: auto
 kv:
   max_context: 512
+prefill:
+  chunk: 128  # buffers that decode has no use for would raise the cap
 
 arms:
   - {name: llamacpp, overrides: [engine=llamacpp]}

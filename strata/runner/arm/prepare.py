@@ -207,7 +207,8 @@ def _cap(draft: _Draft, peers: list[_Draft]) -> int | None:
     """An automatic one is what the neediest of the arms with this RAM budget needs."""
     if draft.options.cap != "auto":
         return draft.options.cap
-    return max(host_bytes(d.plan) for d in peers if d.plan.settings.ram == draft.plan.settings.ram)
+    ram = draft.plan.settings.ram
+    return max(host_bytes(d.plan, d.model.vocabulary) for d in peers if d.model and d.plan.settings.ram == ram)
 
 
 def _finish(draft: _Draft, peers: list[_Draft]) -> Job:

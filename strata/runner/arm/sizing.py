@@ -17,8 +17,8 @@ from strata.tiers.residency import Tier
 
 _log = logging.getLogger(__name__)
 
-# What a plan does not count: Python, its libraries, the tokenizer and page tables, and CuPy with the driver.
-_PROCESS_BYTES, _CUDA_PROCESS_BYTES = 160 << 20, 2 << 30
+# What a plan does not count: Python with its libraries, the tokenizer, and CuPy with the driver.
+_PYTHON_BYTES, _BYTES_PER_WORD, _CUDA_BYTES = 72 << 20, 640, 2 << 30
 
 
 def with_smaller_card(machine: Machine, vram_total: int | None) -> Machine:
@@ -40,14 +40,11 @@ def ram_leaving(on_file: Budget, plan: Plan) -> Budget:
     return Budget(int(layout.slot_bytes[layers[:in_ram]].sum()), "bytes")
 
 
-def host_bytes(plan: Plan) -> int:
+def host_bytes(plan: Plan, vocabulary: int) -> int:
     """All the host memory that strata needs with this plan."""
-    experts = tier_bytes(plan.layout, plan.tiers, Tier.RAM)
-    if plan.settings.device == "cuda":
-        return experts + sum(plan.beside[Tier.RAM].values()) + _CUDA_PROCESS_BYTES
-    return (
-        experts + tier_bytes(plan.layout, plan.tiers, Tier.VRAM) + sum(plan.beside[Tier.RAM].values()) + _PROCESS_BYTES
-    )
+    planned = tier_bytes(plan.layout, plan.tiers, Tier.RAM) + sum(plan.beside[Tier.RAM].values())
+    device = _CUDA_BYTES if plan.settings.device == "cuda" else tier_bytes(plan.layout, plan.tiers, Tier.VRAM)
+    return planned + device + _PYTHON_BYTES + vocabulary * _BYTES_PER_WORD
 
 
 def of_length(prompts: dict[str, list[int]], length: int, pack: Pack) -> dict[str, list[int]]:
