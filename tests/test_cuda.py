@@ -62,6 +62,31 @@ def test_pcie_takes_the_ram_tier_off_the_cpu(mixed_file):
         assert engine.counters()["cpu_expert_ms"] == 0
 
 
+@pytest.mark.parametrize(("width", "vram", "cache"), [(1, "30%", 1.0), (3, "60%", 0.5), (8, "10%", 1.0)])
+def test_the_vram_cache_saves_crossings_and_changes_no_bit(mixed_file, width, vram, cache):
+    with open_engine(mixed_file, CUDA) as all_in_vram:
+        expected = forced_logits(all_in_vram, IDS, 8, width)
+    with open_engine(mixed_file, replace(CUDA, pcie_share=1.0, vram_cache=cache), vram) as engine:
+        np.testing.assert_array_equal(forced_logits(engine, IDS, 8, width), expected)
+        assert engine.counters()["cache_entries"] > 0
+
+
+def test_the_vram_cache_follows_its_rule(tmp_path):
+    path, slots = tiny_model(tmp_path / "model.gguf", "F16", replace(TINY, experts=48)), 9
+    heat, tenants, hits = np.zeros((TINY.layers, 48), np.float32), np.full((TINY.layers, slots), -1), 0
+    with open_engine(path, replace(CUDA, vram_cache=1.0), f"{slots * TINY.layers}slots") as engine:
+        for [output] in (engine.prefill_chunks([token]) for token in IDS):
+            heat *= np.float32(0.85)
+            for own_heat, own, [ids] in zip(heat, tenants, output.routed, strict=True):
+                missed = sorted(set(ids) - set(own), key=lambda id: (-own_heat[id], id))
+                worth = np.where(own < 0, -1, np.where(np.isin(own, ids), np.inf, own_heat[own]))
+                crossing = missed[: int(len(missed) * CUDA.pcie_share + 0.5)]
+                own[np.argsort(worth, kind="stable")[: len(crossing)]] = crossing
+                own_heat[ids] += 1
+                hits += len(ids) - len(missed)
+        assert engine.counters()["cache_entries"] == hits > 0
+
+
 def test_granite_shape_on_three_tiers_matches_reference(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", metadata_of(GRANITE), random_weights(GRANITE), lambda _: "Q8_0")
     ids, threads = random_ids(72, GRANITE.vocabulary), len(os.sched_getaffinity(0))

@@ -6,18 +6,27 @@ from importlib import metadata
 import pytest
 
 from strata.backends import steps
-from strata.backends.cuda.experts import HANDOFF, LINE_UP
-from strata.backends.cuda.launches import CONVOLVE, ROWS, Tiling, deltanet_module, launches_of
+from strata.backends.cuda.cache import Cache
+from strata.backends.cuda.experts import DISPATCH, HANDOFF, LINE_UP, TASK_BYTES, Split, TaskList, expert_launches
+from strata.backends.cuda.launches import CONVOLVE, ROWS, deltanet_module, launches_of
 from strata.backends.cuda.modules import OPTIONS
 from strata.backends.steps import Matrix
+from strata.pack.formats import FORMATS
 from strata.paths import shipped
 
-TYPES = ["F32", "F16", "BF16", "Q8_0"]  # test_formats.py has the others
-TILINGS = sorted({Tiling.of(tokens, Matrix(0, 8, rows)) for tokens in range(1, 100) for rows in (1, 10**5)})
+Q8_0 = 8
 
 
 def step_with(kind, **fields):
     return kind(**dict.fromkeys(kind._fields, 1) | fields)
+
+
+def product(tokens, format, cols):
+    return launches_of(steps.Matmul.of([(Matrix(0, format, 10**5, cols), 0)], 0, tokens))[0].module
+
+
+def experts(tokens):
+    return step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, foresight=0)
 
 
 ATTENTION_STEPS = [
@@ -35,11 +44,14 @@ MODULES = [
     ROWS,
     CONVOLVE,
     *map(deltanet_module, (16, 128)),
+    DISPATCH,
     HANDOFF,
     LINE_UP,
     *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
-    *(tiling.module("matmul.cu", WEIGHTS=type) for tiling in TILINGS for type in TYPES),
-    *(tiling.module("experts.cu", GATE_WEIGHTS="Q8_0", UP_WEIGHTS="F16", DOWN_WEIGHTS="F32") for tiling in TILINGS),
+    launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)))[0].module,
+    *(product(1, format.id, 256) for format in FORMATS.values()),
+    *(product(tokens, Q8_0, cols) for tokens, cols in [(1, 10240), (2, 2560), (8, 256), (64, 256), (512, 256)]),
+    *(launch.module for tokens in (1, 8, 64) for launch in expert_launches(experts(tokens), Split()).resident),
 ]
 
 
@@ -78,13 +90,12 @@ def test_no_source_is_left_out():
 
 
 def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
-    from strata.backends.cuda.experts import TASK_BYTES, Split, TaskList
-
     words = {step: len(step._fields) for step in [*steps.Step.__args__, Split, TaskList]}
     matrix = len(steps.Matrix._fields)
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
     words[steps.Select] += 4
+    words[Split] += len(Cache._fields) - 1
     words[steps.Attention] += 4 + len(steps.KvCache._fields) - 1
     words[steps.Experts] += 4 * matrix - 1  # the parts, and the router ahead
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}

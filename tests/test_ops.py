@@ -88,7 +88,7 @@ def test_norm_add_and_last(twins, width):
 
 
 @pytest.mark.parametrize("type", TYPES)
-@pytest.mark.parametrize(("rows", "cols"), [(37, 32), (131, 352), (65, 1024)])
+@pytest.mark.parametrize(("rows", "cols"), [(37, 32), (131, 352), (65, 1024), (9, 2560), (5, 12320)])
 def test_matmul_is_right_and_the_same_at_every_width(twins, settings, type, rows, cols):
     with twins({"x": normal(37, cols), "w": normal(rows, cols, seed=1)}, {"w": type}) as run:
         outputs = [run(lambda ops, w: ops.matmul(ops.embed(w["x"], 1), w["w"])[0], range(n)) for n in WIDTHS]
@@ -128,9 +128,9 @@ def test_matmul_does_not_hide_a_non_finite_input(twins, poison):
 @pytest.mark.parametrize("cols", [96, 416])
 def test_matmul_of_a_long_prompt(twins, settings, cols):
     """Long enough for tensor cores, with activations far past fp16's range."""
-    arrays = {"x": normal(150, cols), "a": normal(70, cols), "b": normal(133, cols), "c": normal(3, cols)}
+    arrays = {"x": normal(530, cols), "a": normal(70, cols), "b": normal(133, cols), "c": normal(3, cols)}
     with twins(arrays, dict.fromkeys("abc", "Q8_0")) as run:
-        for width, scale, i in [(64, 1, 0), (150, 1e5, 1), (75, 1e-2, 2)]:
+        for width, scale, i in [(64, 1, 0), (150, 1e5, 1), (75, 1e-2, 2), (530, 1, 1)]:
             outputs = run(
                 lambda ops, w, s=scale, i=i: ops.matmul(ops.embed(w["x"], s), w["a"], w["b"], w["c"])[i], range(width)
             )
@@ -408,6 +408,24 @@ def test_more_missed_experts_than_spare_or_staging_slots(twins, tmp_path, settin
     with twins(arrays, model=model, budgets=("10%", "50%"), settings=replace(settings, pcie_share=pcie_share)) as run:
         for width in (1, 8, 37):
             assert_close(run(routed_experts(0), range(width)), ROUNDING)
+
+
+@pytest.mark.parametrize(("experts", "used"), [(5, 5), (40, 32), (512, 10), (1000, 8)])
+def test_route_ranks_as_a_stable_sort_does(twins, tmp_path, experts, used):
+    """In the last row, the best experts all fall to one lane of a warp."""
+    logits = np.round(normal(6, experts), 1)
+    logits[4], logits[5, ::32] = 0, 9
+    model = tiny_model(tmp_path / "model.gguf", "Q8_0", replace(TINY, layers=1, experts=experts, used=used))
+
+    def forward(ops, w):
+        [scores] = ops.matmul(x := ops.embed(w["x"], 1), w["router"])
+        return ops.experts(x, ops.route(scores, 0))
+
+    router = np.zeros((experts, TINY.width), np.float32)
+    router[:, :6] = logits.T
+    with twins({"x": np.eye(6, TINY.width, dtype=np.float32), "router": router}, model=model) as run:
+        ours, _ = run(forward, range(6))
+        np.testing.assert_array_equal(ours.routed[0], np.argsort(-logits, kind="stable")[:, :used])
 
 
 def test_route_prefers_lower_ids_on_ties_and_survives_nan(twins):

@@ -1,29 +1,31 @@
-// The experts that the GPU computes, in the formats GATE_WEIGHTS, UP_WEIGHTS and DOWN_WEIGHTS.
+// The experts that the GPU computes: gate and up in the formats GATE_WEIGHTS and UP_WEIGHTS, or else down in DOWN_WEIGHTS.
 // Grid: (bands of rows, the most tasks that the list can have, any number to share a task's tiles).
 #include "multiply.cuh"
 #include "split.cuh"
 
-INLINE int first_row() { return (blockIdx.x * WARPS + warp_id()) * ROWS; }
+INLINE int first_row() { return blockIdx.x * (WARPS / TEAM * ROWS) + row_of_team(); }
 
 INLINE void store(float *y, int rows, const int32_t *entries, int count, float value) {
     int row = first_row() + row_of_lane();
-    if (token_of_lane() < count && row < rows) y[(int64_t)entries[token_of_lane()] * rows + row] = value;
+    if (leads_team() && token_of_lane() < count && row < rows) y[(int64_t)entries[token_of_lane()] * rows + row] = value;
 }
 
-KERNEL __launch_bounds__(WARPS * WARP, 4) gate_and_up(Experts s, Split split, TaskList list) {
-    if (first_row() >= s.parts[GATE].rows) return;
+#ifdef GATE_WEIGHTS
+KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
     for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], first_row(), input, count);
         float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], first_row(), input, count);
+        gate = team_sum(gate), up = team_sum(up);
         store(split.hidden, s.parts[GATE].rows, entries, count, silu(gate) * up);
     });
 }
-
+#else
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
-    if (first_row() >= s.parts[DOWN].rows) return;
     for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
-        store(s.y, s.parts[DOWN].rows, entries, count, multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count));
+        float share = multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count);
+        store(s.y, s.parts[DOWN].rows, entries, count, team_sum(share));
     });
 }
+#endif

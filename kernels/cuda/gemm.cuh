@@ -1,5 +1,5 @@
-// A block multiplies 64 rows by up to 64 tokens on tensor cores: the loop under a prompt's
-// matrices. Operands are rounded to fp16, and sums are float32.
+// Each of a block's WARPS multiplies 16 rows by up to TILE tokens on tensor cores: the loop under a prompt's
+// matrices. Operands are rounded to fp16, and sums are float32, in an order that neither number changes.
 //
 // In an mma, the four lanes of a quad hold different columns of one row, or of one token. Any order of
 // columns gives the same product, so each lane takes a whole run of 8, and weights go from their
@@ -10,8 +10,8 @@
 #include "warp.cuh"
 #include "weights.cuh"
 
-constexpr int GEMM_WARPS = 4, GEMM_ROWS = 16 * GEMM_WARPS, GEMM_TOKENS = 64, GEMM_DEPTH = 128;
-constexpr int OCTETS = GEMM_TOKENS / 8, RUNS = GEMM_DEPTH / 8;
+constexpr int GEMM_ROWS = 16 * WARPS, GEMM_DEPTH = 128;
+constexpr int OCTETS = TILE / 8, RUNS = GEMM_DEPTH / 8;
 
 // Activations are divided by this on their way to fp16, so that outliers up to a million fit.
 constexpr float HEADROOM = 16;
@@ -33,14 +33,14 @@ struct Products {
 };
 
 // Padded so that the two tokens that a quarter of a warp reads fall in different banks.
-typedef uint4 Staged[GEMM_TOKENS][RUNS + 4];
+typedef uint4 Staged[TILE][RUNS + 4];
 
 // Runs past the row's end, and tokens past the last, become zeros.
 template <class Input>
 INLINE void stage(Staged &staged, Input input, int tokens, int first_run, int runs) {
     __syncthreads();
 #pragma unroll 4
-    for (int at = threadIdx.x; at < (tokens + 7) / 8 * 8 * RUNS; at += GEMM_WARPS * WARP) {
+    for (int at = threadIdx.x; at < (tokens + 7) / 8 * 8 * RUNS; at += WARPS * WARP) {
         int token = at / RUNS, run = first_run + at % RUNS;
         float4 a = {}, b = {};
         if (token < tokens && run < runs) a = __ldg((const float4 *)input(token) + 2 * run), b = __ldg((const float4 *)input(token) + 2 * run + 1);

@@ -2,7 +2,15 @@
 #pragma once
 #include "../scalars.h"
 
-INLINE uint32_t pack_halves(float low, float high) { return float_to_half(low) | (uint32_t)float_to_half(high) << 16; }
+INLINE uint32_t pack_halves(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return float_to_half(low) | (uint32_t)float_to_half(high) << 16;
+#endif
+}
 
 INLINE uint32_t subtract_halves(uint32_t a, uint32_t b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

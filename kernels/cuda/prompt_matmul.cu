@@ -3,10 +3,10 @@
 #include "gemm.cuh"
 
 // Grid: (the bands of rows of one matrix after another, tiles of tokens).
-KERNEL __launch_bounds__(GEMM_WARPS * WARP) matmul(Matmul s) {
+KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s) {
     __shared__ Staged staged;
     Band band(s, GEMM_ROWS);
-    int first = blockIdx.y * GEMM_TOKENS, tokens = min(GEMM_TOKENS, (int)s.tokens - first), rows = band.m.rows - band.row;
+    int first = blockIdx.y * TILE, tokens = min(TILE, (int)s.tokens - first), rows = band.m.rows - band.row;
     auto input = [&](int t) { return s.x + (first + t) * band.m.cols; };
     Products y = gemm<WEIGHTS>(staged, band.m.data + band.row * band.m.row_bytes, band.m, rows, input, tokens);
     Products::each(rows, tokens, [&](int row, int token, int octet, int i) {

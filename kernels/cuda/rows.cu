@@ -70,22 +70,33 @@ INLINE unsigned long long rank_key(float logit, int id) {
     return (unsigned long long)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(uint32_t)id;
 }
 
-// Grid: tokens, one warp each. Lane k keeps rank k.
+// Grid: tokens, one warp each. Lane k ends with rank k.
+// Each lane has a best expert. An expert below `used` of those cannot win, which leaves few to sort.
 KERNEL route(Route s) {
+    __shared__ unsigned long long finalists[MAX_EXPERTS];
+    __shared__ int count, ranked[WARP];
     const float *logits = s.logits + blockIdx.x * s.experts;
-    unsigned long long previous = 0;
-    int mine = 0;
+    unsigned long long best = 0;
     bool finite = true;
-    for (int rank = 0; rank < s.used; rank++) {
-        unsigned long long best = 0;
-        for (int id = lane_id(); id < s.experts; id += WARP) {
-            unsigned long long key = rank_key(logits[id], id);
-            finite &= isfinite(logits[id]);
-            if (rank == 0 || key < previous) best = max(best, key);
-        }
-        previous = warp_max(best);
-        if (lane_id() == rank) mine = ~(uint32_t)previous;
+#pragma unroll 16
+    for (int id = lane_id(); id < (int)s.experts; id += WARP) best = max(best, rank_key(logits[id], id)), finite &= isfinite(logits[id]);
+    int ahead = 0;
+    for (int lane = 0; lane < WARP; lane++) ahead += __shfl_sync(ALL_LANES, best, lane) > best;
+    unsigned long long bar = warp_max(ahead == s.used - 1 ? best : 0);
+    ranked[lane_id()] = 0;
+    if (lane_id() == 0) count = 0;
+    __syncthreads();
+#pragma unroll 16
+    for (int id = lane_id(); id < (int)s.experts; id += WARP)
+        if (unsigned long long key = rank_key(logits[id], id); key >= bar) finalists[atomicAdd(&count, 1)] = key;
+    __syncthreads();
+    for (int i = lane_id(); i < count; i += WARP) {
+        int rank = 0;
+        for (int other = 0; other < count; other++) rank += finalists[other] > finalists[i];
+        if (rank < s.used) ranked[rank] = ~(uint32_t)finalists[i];
     }
+    __syncthreads();
+    int mine = ranked[lane_id()];
     float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
     float weight = lane_id() < s.used ? expf(logit - top) : 0;
     float total = warp_sum(finite ? weight : INFINITE - INFINITE);

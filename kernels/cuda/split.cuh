@@ -11,8 +11,22 @@ enum { RUNG = WORKERS };  // among the task counts: whether this layer rang the 
 // One expert for the GPU, and the entries that route to it.
 struct Task {
     const uint8_t *parts[PARTS];
-    const uint8_t *pinned;  // OVER_PCIE: the slot to gather
+    const uint8_t *pinned;  // OVER_PCIE: the slot to gather,
+    uint8_t *landing;       // and where to
     int32_t first, count;   // a range of `entries`
+};
+
+// One layer's cache of experts from pinned RAM. Mirrored in strata/backends/cuda/cache.py.
+struct Cache {
+    uint8_t *slots;    // [count, slot_bytes]
+    int32_t *tenants;  // [count]: an expert's id, or -1
+    float *heat;       // [experts]: a decayed count of the passes that routed to each
+    int64_t count;
+};
+
+// Running totals of entries.
+struct Served {
+    unsigned long long over_pcie, from_cache;
 };
 
 // Mirrored in strata/backends/cuda/experts.py.
@@ -26,8 +40,9 @@ struct Split {
     float *hidden;                               // [T * used, expert width]
     uint8_t *staging;                            // [staging_slots, slot_bytes]
     int64_t staging_slots, slot_bytes;
-    double pcie_share;                 // of the routed experts that are in pinned RAM
-    unsigned long long *pcie_entries;  // a running total
+    double pcie_share;  // of the routed experts that are only in pinned RAM
+    Cache cache;
+    Served *served;
     // Mapped host memory:
     volatile Doorbell *bell;
     float *host_x;

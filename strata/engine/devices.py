@@ -25,7 +25,8 @@ def open_device(layout: ExpertLayout, settings: Settings, resources: ExitStack) 
         from strata.backends.cuda.memory import CudaMemory
 
         store = open_store(memory := CudaMemory())
-        backend = CudaBackend(memory, store, settings.threads, settings.simd, settings.pcie_share, settings.kv)
+        share, slots = settings.pcie_share, settings.cache_slots(layout)
+        backend = CudaBackend(memory, store, settings.threads, settings.simd, share, settings.kv, slots)
     elif settings.device == "cpu":
         store = open_store(Memory())
         backend = CpuBackend(store.memory, store, settings.threads, settings.simd, settings.kv)

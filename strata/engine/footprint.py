@@ -99,7 +99,7 @@ def _count_cuda_backend(tally: _Tally, layout: ExpertLayout, window: OpList, pro
     doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1]).values()
     results = 4 * sum(map(math.prod, [window.output_shape, prompt.routed_shape, *doorbell]))
     feeds = sum(feed.nbytes for feed in prompt.feeds)
-    tally.counted.host[_WORK] += results + feeds + _pool_bytes(layout, MOST_SPLIT_TOKENS)
+    tally.counted.host[_WORK] += results + feeds + 16 * math.prod(layout.shape) + _pool_bytes(layout, MOST_SPLIT_TOKENS)
 
 
 def _pool_bytes(layout: ExpertLayout, tokens: int) -> int:

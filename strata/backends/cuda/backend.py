@@ -7,26 +7,34 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from strata.backends.cuda.cache import Cache, allocate_caches
 from strata.backends.cuda.compiler import prepare
 from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS, Crossing, crossing, share_at
-from strata.backends.cuda.experts import HANDOFF, PAGEABLE, Split, expert_launches, host_buffers, vram_buffers
-from strata.backends.cuda.launches import Launch, launches_of
+from strata.backends.cuda.experts import (
+    HANDOFF,
+    Split,
+    host_buffers,
+    vram_buffers,
+)
+from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.ring import Ring
+from strata.backends.cuda.schedule import Schedule, Work, compile_together, enqueue
 from strata.backends.cuda.streaming import StreamedPass
+from strata.backends.cuda.tables import SlotTables
 from strata.backends.host import Calls, Host
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
 from strata.backends.shapes import MAX_WINDOW, KvOptions
-from strata.backends.steps import Combine, Experts, Step
+from strata.backends.steps import Experts, Step
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
 
-Work = Callable[[], None]
 Copy = tuple[int, int, int]  # target, source, bytes
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
+_SERVED = ("pcie_entries", "cache_entries")  # as Served in kernels/cuda/split.cuh
 _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
     [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
 )
@@ -34,7 +42,14 @@ _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
 
 class CudaBackend(RecordingBackend):
     def __init__(
-        self, memory: CudaMemory, store: ExpertStore, threads: int, simd: str, pcie_share: float, kv: KvOptions
+        self,
+        memory: CudaMemory,
+        store: ExpertStore,
+        threads: int,
+        simd: str,
+        pcie_share: float,
+        kv: KvOptions,
+        cache_slots: int,
     ) -> None:
         super().__init__(memory, store.layout, kv)
         self._cuda, self._store, layout = memory, store, store.layout
@@ -42,16 +57,18 @@ class CudaBackend(RecordingBackend):
         self._pcie_share = pcie_share
         self._extents = memory.allocate_vram(layout.extents.nbytes)
         memory.upload(self._extents, layout.extents)
-        self._tables, self._version = memory.allocate_vram(2 * store.vram.nbytes), -1
-        self._pcie_entries = memory.allocate_vram(8)
-        memory.upload(self._pcie_entries, np.zeros(1, np.int64))
+        self._tables = SlotTables(memory, store)
+        self._served = memory.allocate_vram(8 * len(_SERVED))
+        memory.upload(self._served, np.zeros(len(_SERVED), np.int64))
+        self._caches = allocate_caches(memory, layout, cache_slots) if cache_slots else [Cache()] * layout.layers
+        self._schedule = Schedule(memory.kernels)
         self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
         self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
         self._host = Host(threads, simd, store)
         # A thread of its own, because a launch may block until the GPU has had its answer.
         self._answerer = ThreadPoolExecutor(1, "doorbell")
         self._ring: Ring | None = None  # a split pass gathers into its memory too
-        self._widest = 0
+        self._widest = 0  # of the passes so far. It has compiled all that a narrower chunk needs.
 
     @cached_property
     def _host_buffers(self) -> dict[str, int]:
@@ -75,7 +92,7 @@ class CudaBackend(RecordingBackend):
         start = self._starter(ops.steps, width, uploads, downloads)
 
         def run(tokens: Sequence[int], position: int) -> Output:
-            self._upload_tables()
+            self._tables.update()
             if ops.predicted is not None:
                 ops.predicted.fill(-1)
             for target, content in feeds:
@@ -87,10 +104,10 @@ class CudaBackend(RecordingBackend):
         return run
 
     def counters(self) -> dict[str, float]:
-        gathered = np.zeros(1, np.int64)
-        self._cuda.copy(address_of(gathered), self._pcie_entries, gathered.nbytes)
-        crossed = {"pcie_entries": int(gathered[0]), "streamed_experts": self._ring.carried if self._ring else 0}
-        return super().counters() | self._host.timers() | crossed
+        served = np.zeros(len(_SERVED), np.int64)
+        self._cuda.copy(address_of(served), self._served, served.nbytes)
+        streamed = {"streamed_experts": self._ring.carried if self._ring else 0}
+        return super().counters() | self._host.timers() | dict(zip(_SERVED, served.tolist(), strict=True)) | streamed
 
     def close(self) -> None:
         if self._ring:
@@ -103,73 +120,61 @@ class CudaBackend(RecordingBackend):
         moes = [step for step in steps if isinstance(step, Experts)]
         tiered = [step for step in moes if step.layer >= 0]
         buffers = {name: self._scratch.take(*shape) for name, shape in vram_buffers(moes).items()}
-        split = Split(self._tables, self._tables + self._store.vram.nbytes, self._extents)
+        split = Split(self._tables.vram, self._tables.pinned, self._extents)
         split = split._replace(**{name: buffer.address for name, buffer in buffers.items()})
 
         way, streamed = crossing(self._store.layout, width, self._pcie_share), None
         if tiered and self._ring and way is not Crossing.SPLIT:
             streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, way is Crossing.ALL)
-        elif any(self._ring or step.ahead.router.data for step in tiered):
-            split = split._replace(
-                staging=self._ring.address if self._ring else 0,
-                pcie_share=float(share_at(self._store.layout, width, self._pcie_share)),
-                pcie_entries=self._pcie_entries,
-                bell=self._bell_address,
-                timeout_ns=int(TIMEOUT_S * 1e9),
-                **self._host_buffers,
-            )
+        with_host = not streamed and any(self._ring or step.ahead.router.data for step in tiered)
+        rings = {step.layer: ring for ring, step in enumerate(tiered, 1) if with_host}
+
+        def split_of(step: Experts) -> Split:
+            return self._with_doorbell(split, step, rings[step.layer]) if step.layer in rings else split
 
         def work() -> Iterator[Work]:
             yield from (partial(self._cuda.kernels.copy, *copy) for copy in uploads)
-            yield from self._kernels(steps, split, streamed)
+            yield from self._schedule.work(steps, split_of, streamed)
+            if with_host:
+                yield prepare(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,)))
             yield from (partial(self._cuda.kernels.copy, *copy) for copy in downloads)
 
-        start = self._as_graph(list(work())) if width <= MAX_WINDOW else self._as_launches(work, width)
+        if width <= MAX_WINDOW or width >= self._widest:
+            compile_together(steps)
+            self._widest, prepared = max(width, self._widest), list(work())
+            start = self._as_graph(prepared) if width <= MAX_WINDOW else partial(self._enqueue, lambda: prepared)
+        else:  # prepared while the GPU runs it
+            start = partial(self._enqueue, work)
         if streamed:
             return partial(streamed.run, start)
-        if not split.bell:
+        if not with_host:
             return start
-        host_steps = [step._replace(x=split.host_x, ids=split.host_ids, y=split.host_y, foresight=0) for step in tiered]
+        x, ids, y = (self._host_buffers[name] for name in ("host_x", "host_ids", "host_y"))
+        host_steps = [step._replace(x=x, ids=ids, y=y, foresight=0) for step in tiered]
         return partial(self._with_host, start, self._host.calls(host_steps))
 
-    def _kernels(self, steps: list[Step], split: Split, streamed: StreamedPass | None) -> Iterator[Work]:
-        staging_bytes = self._ring.shape.vram_bytes if self._ring and split.pcie_share else 0
-        awaiting: list[Launch] = []
-        rings = 0
-        for step in steps:
-            if not isinstance(step, Experts):
-                if isinstance(step, Combine):
-                    yield from map(prepare, awaiting)
-                    awaiting = []
-                yield from map(prepare, launches_of(step))
-            elif streamed and step.layer >= 0:
-                yield streamed.layer(step, split)
-            else:
-                own = split._replace(bell=0)
-                if split.bell and step.layer >= 0:
-                    slot_bytes, rings = int(self._store.layout.slot_bytes[step.layer]), rings + 1
-                    own = split._replace(staging_slots=staging_bytes // slot_bytes, slot_bytes=slot_bytes, ring=rings)
-                chain, awaiting = expert_launches(step, own)
-                yield from map(prepare, chain)
-        if split.bell:
-            yield prepare(Launch(HANDOFF, "finish", (1,), 1, (split.bell,)))
+    def _with_doorbell(self, split: Split, step: Experts, ring: int) -> Split:
+        slot_bytes = int(self._store.layout.slot_bytes[step.layer])
+        if self._ring and self._pcie_share:
+            split = split._replace(staging=self._ring.address, staging_slots=self._ring.shape.vram_bytes // slot_bytes)
+        return split._replace(
+            slot_bytes=slot_bytes,
+            pcie_share=float(share_at(self._store.layout, step.tokens, self._pcie_share)),
+            cache=self._caches[step.layer],
+            served=self._served,
+            bell=self._bell_address,
+            ring=ring,
+            timeout_ns=int(TIMEOUT_S * 1e9),
+            **self._host_buffers,
+        )
 
-    def _enqueue(self, work: Iterable[Work]) -> None:
-        with self._cuda.stream:
-            for item in work:
-                item()
-
-    def _as_launches(self, work: Callable[[], Iterator[Work]], width: int) -> Work:
-        """The widest chunk is prepared now, which compiles. A narrower one is prepared while the GPU runs it."""
-        if width < self._widest:
-            return lambda: self._enqueue(work())
-        self._widest = width
-        return partial(self._enqueue, list(work()))
+    def _enqueue(self, work: Callable[[], Iterable[Work]]) -> None:
+        enqueue(self._cuda.kernels, work())
 
     def _as_graph(self, work: list[Work]) -> Work:
         stream = self._cuda.stream
         stream.begin_capture()
-        self._enqueue(work)
+        enqueue(self._cuda.kernels, work)
         graph = stream.end_capture()
         graph.upload(stream)
         return partial(graph.launch, stream)
@@ -188,10 +193,3 @@ class CudaBackend(RecordingBackend):
         answering.result()
         if self._bell["timed_out"][0]:
             raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")
-
-    def _upload_tables(self) -> None:
-        store = self._store
-        if self._version != store.version:
-            pinned = np.maximum(self._cuda.device_addresses(store.ram.view(np.int64)), (store.ram != 0) * PAGEABLE)
-            self._cuda.upload(self._tables, np.stack([store.vram.view(np.int64), pinned]))
-            self._version = store.version

@@ -1,22 +1,21 @@
-"""One layer's experts on the GPU.
-
-It is one chain, because graph branches need not overlap and no kernel may wait on another stream.
-"""
+"""One layer's experts on the GPU."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from strata.backends.cuda.launches import THREADS, Launch, Tiling
+from strata.backends.cuda.cache import Cache
+from strata.backends.cuda.launches import THREADS, Launch
 from strata.backends.cuda.modules import Module
+from strata.backends.cuda.tiling import Tiling
 from strata.backends.shapes import MAX_EXPERTS, MAX_WINDOW
-from strata.backends.steps import Experts
+from strata.backends.steps import Experts, Matrix
 
-HANDOFF, LINE_UP = Module("handoff.cu"), Module("line_up.cu")
-TASK_BYTES, TASK_COUNTS, PAGEABLE = 40, 5, 1  # as in kernels/cuda/split.cuh
+DISPATCH, HANDOFF, LINE_UP = Module("dispatch.cu"), Module("handoff.cu"), Module("line_up.cu")
+TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE = 0, 1
-_GATHER_BLOCKS, _COLLECT_BLOCKS = 128, 16
+_DISPATCHERS, _GATHER_BLOCKS, _COLLECT_BLOCKS = 512, 128, 16
 
 
 class TaskList(NamedTuple):
@@ -41,13 +40,23 @@ class Split(NamedTuple):
     staging_slots: int = 0
     slot_bytes: int = 0
     pcie_share: float = 0.0
-    pcie_entries: int = 0
+    cache: Cache = Cache()
+    served: int = 0
     bell: int = 0
     host_x: int = 0
     host_ids: int = 0
     host_y: int = 0
     ring: int = 0
     timeout_ns: int = 0
+
+
+class ExpertLaunches(NamedTuple):
+    """In order, except that `gathered`, `resident` and the shared expert need nothing of each other."""
+
+    dispatch: Launch
+    gathered: list[Launch]
+    resident: list[Launch]
+    last: list[Launch]  # copies ahead, and the wait for the host
 
 
 def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
@@ -68,11 +77,8 @@ def host_buffers(tokens: int, used: int, width: int) -> dict[str, tuple[int, int
     return {"host_x": (tokens, width), "host_ids": (tokens * used, 1), "host_y": (tokens * used, width)}
 
 
-def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Launch]]:
-    """The GPU's own work; and what follows the shared expert: copies ahead, and the wait for the host.
-
-    Without a doorbell, every expert must be in VRAM.
-    """
+def expert_launches(step: Experts, split: Split) -> ExpertLaunches:
+    """Without a doorbell, every expert must be in VRAM."""
     entries = step.tokens * step.used
     most = min(step.experts, entries)
 
@@ -80,13 +86,18 @@ def expert_launches(step: Experts, split: Split) -> tuple[list[Launch], list[Lau
         listed = TaskList(split.tasks + worker * step.experts * TASK_BYTES, split.task_counts + 4 * worker)
         return _compute(step, split, listed, tasks, 2)
 
-    chain = [Launch(HANDOFF, "dispatch", (1,), THREADS, (step, split)), *compute(_IN_VRAM, most)]
+    def handoff(kernel: str, blocks: int) -> Launch:
+        return Launch(HANDOFF, kernel, (blocks,), THREADS, (step, split))
+
+    gathered, last = [], []
     if split.staging_slots:
-        chain.append(Launch(HANDOFF, "gather", (_GATHER_BLOCKS,), THREADS, (step, split)))
-        chain += compute(_OVER_PCIE, min(most, split.staging_slots))
-    later = [("invite", 1), ("copy_guests", _GATHER_BLOCKS)] if step.foresight and step.ahead.ids else []
-    later += [("collect", min(entries, _COLLECT_BLOCKS))] if split.bell else []
-    return chain, [Launch(HANDOFF, kernel, (blocks,), THREADS, (step, split)) for kernel, blocks in later]
+        gathered = [handoff("gather", _GATHER_BLOCKS), *compute(_OVER_PCIE, min(most, split.staging_slots))]
+    if step.foresight and step.ahead.ids:
+        last = [handoff("invite", 1), handoff("copy_guests", _GATHER_BLOCKS)]
+    if split.bell:
+        last.append(handoff("collect", min(entries, _COLLECT_BLOCKS)))
+    dispatch = Launch(DISPATCH, "dispatch", (1,), _DISPATCHERS, (step, split))
+    return ExpertLaunches(dispatch, gathered, compute(_IN_VRAM, most), last)
 
 
 def line_up_launch(step: Experts, split: Split, places: int) -> Launch:
@@ -101,13 +112,15 @@ def listed_launches(step: Experts, split: Split, first: int, count: int) -> list
 def _compute(step: Experts, split: Split, listed: TaskList, tasks: int, busiest: int) -> list[Launch]:
     """In a prompt, an expert with `busiest` times the mean number of tokens still has a block for each tile."""
     gate, up, down = step.parts
-    tiling = Tiling.of(step.tokens, *step.parts)
-    module = tiling.module(
-        "experts.cu", GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name, DOWN_WEIGHTS=down.format_name
-    )
     tokens = min(busiest * step.tokens * step.used // step.experts + 1, step.tokens)
-    sharers = tiling.tiles(tokens) if step.tokens > MAX_WINDOW else 1
+    exact = next((part for part in step.parts if part.format_name == "F32"), None)  # its expert keeps its precision
+
+    def launch(kernel: str, part: Matrix, **formats: str) -> Launch:
+        tiling = Tiling.of(step.tokens, part._replace(format=(exact or part).format), step.used * part.rows, False)
+        grid = tiling.bands(part.rows), tasks, tiling.tiles(tokens) if step.tokens > MAX_WINDOW else 1
+        return Launch(tiling.module("experts.cu", **formats), kernel, grid, tiling.threads, (step, split, listed))
+
     return [
-        Launch(module, kernel, (tiling.bands(rows), tasks, sharers), tiling.threads, (step, split, listed))
-        for kernel, rows in [("gate_and_up", gate.rows), ("down", down.rows)]
+        launch("gate_and_up", gate, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name),
+        launch("down", down, DOWN_WEIGHTS=down.format_name),
     ]
