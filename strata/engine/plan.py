@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -14,7 +14,7 @@ from strata.engine.chunk_size import plan_cpu_prefill, plan_gpu_prefill
 from strata.engine.footprint import Footprint, footprint
 from strata.engine.ledger import Ledger, mib
 from strata.engine.machine import Gpu, Machine
-from strata.engine.settings import Given, Settings, Wishes
+from strata.engine.settings import Settings, Wishes
 from strata.errors import StrataError
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
@@ -82,15 +82,7 @@ def resolve(
     if not gpu and wishes.device is None:
         _log.info(f"device=auto chose the CPU: {machine.gpu}.")
     threads, simd, layout = wishes.threads or machine.cores, _choose_simd(wishes.simd), model.experts
-    ram = Ledger("RAM", machine.available_ram, min(_RAM_HEADROOM, machine.available_ram // 4))
-    ram.parts["spare slots"] = spare_bytes(layout, wishes.lodgings)
-    ram.parts["routers"] = host_routers * sum(router.nbytes for router in model.routers)
-    vram = Ledger("VRAM", gpu.free_bytes) if gpu else ram
-    vram.parts["Foresight"] = guest_bytes(layout, wishes.guest_slots)
-    if gpu:
-        vram.parts["memory.vram_reserve"] = wishes.vram_reserve
-    elif wishes.vram_reserve != Wishes.vram_reserve:
-        _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
+    vram, ram = _ledgers(wishes, model, machine, gpu, host_routers)
 
     @cache
     def needs(chunk: int) -> Footprint:
@@ -107,53 +99,66 @@ def resolve(
     vram_budget = wishes.vram or Budget(vram.room() if gpu else 0, "bytes")
     in_vram = start_tiers(layout, ranking, vram_budget, Budget(0, "slots"))
     vram.charge("memory.vram", tier_bytes(layout, in_vram, Tier.VRAM))
-    ram_budget = wishes.ram or Budget(ram.room(), "bytes")
-    cached = _with_cache(Settings(vram=vram_budget, vram_cache=wishes.vram_cache), wishes, bool(gpu), in_vram, layout)
-    tiers = start_tiers(layout, ranking, cached.placed_vram, ram_budget)
-    ram.charge("memory.ram", tier_bytes(layout, tiers, Tier.RAM))
+    device, ram_budget = wishes.device or ("cuda" if gpu else "cpu"), wishes.ram or Budget(ram.room(), "bytes")
+    settings = Settings(device, threads, simd, vram_budget, ram_budget, chunk=chunk, **wishes.given())
+    settings = _without_idle_cache(settings, wishes, layout, complete=bool((in_vram == Tier.VRAM).all()))
+    tiers = start_tiers(layout, ranking, settings.placed_vram, ram_budget)
+    ram.charge("memory.ram", ram_bytes := tier_bytes(layout, tiers, Tier.RAM))
 
-    for key, wish, tier in [("memory.vram", wishes.vram, Tier.VRAM), ("memory.ram", wishes.ram, Tier.RAM)]:
-        if wish and wish.amount and not (tiers == tier).any() and not (tier is Tier.VRAM and cached.vram_cache):
+    for key, wish, held in [("vram", wishes.vram, in_vram == Tier.VRAM), ("ram", wishes.ram, tiers == Tier.RAM)]:
+        if wish and wish.amount and not held.any():
             why = "VRAM holds them all" if (tiers == Tier.VRAM).all() else "it is smaller than one expert"
-            _log.warning(f"{key} holds no expert: {why}.")
+            _log.warning(f"memory.{key} holds no expert: {why}.")
 
-    pcie_share = 0.0
-    if gpu and (tiers == Tier.RAM).any():
-        # Both workers then finish at the same time.
-        balanced = gpu.pcie_bytes_per_s / (gpu.pcie_bytes_per_s + machine.pool_rate(threads, simd))
-        pcie_share = round(balanced, 2) if wishes.pcie_share is None else wishes.pcie_share
-    elif wishes.pcie_share is not None:
-        _log.warning("memory.pcie_share has no effect: it needs the cuda device and experts in RAM.")
-
-    settings = Settings(
-        wishes.device or ("cuda" if gpu else "cpu"),
-        threads,
-        simd,
-        vram_budget,
-        ram_budget,
-        pcie_share,
-        chunk,
-        (wishes.pin_mode or _choose_pin_mode(tier_bytes(layout, tiers, Tier.RAM), layout, machine)) if gpu else "none",
-        skip_rank(wishes.skip, layout.used),
-        **{field.name: getattr(wishes, field.name) for field in fields(Given)} | {"vram_cache": cached.vram_cache},
+    settings = replace(
+        settings,
+        pcie_share=_choose_pcie_share(wishes, settings, layout, machine, gpu if ram_bytes else None),
+        pin_mode=(wishes.pin_mode or _choose_pin_mode(ram_bytes, layout, machine)) if gpu else "none",
+        skip_rank=skip_rank(wishes.skip, layout.used),
     )
     return Plan(settings, layout, ranking, beside)
 
 
-def _with_cache(
-    asked: Settings, wishes: Wishes, gpu: bool, in_vram: NDArray[np.uint8], layout: ExpertSizes
-) -> Settings:
-    """Without it, if it could hold nothing or would only keep experts out of VRAM."""
+def _ledgers(wishes: Wishes, model: Model, machine: Machine, gpu: Gpu | None, routers: bool) -> tuple[Ledger, Ledger]:
+    """VRAM's and RAM's, which are one without a GPU. They have what does not depend on the chunk."""
+    ram = Ledger("RAM", machine.available_ram, min(_RAM_HEADROOM, machine.available_ram // 4))
+    ram.parts["spare slots"] = spare_bytes(model.experts, wishes.lodgings)
+    ram.parts["routers"] = routers * sum(router.nbytes for router in model.routers)
+    vram = Ledger("VRAM", gpu.free_bytes) if gpu else ram
+    vram.parts["Foresight"] = guest_bytes(model.experts, wishes.guest_slots)
+    if gpu:
+        vram.parts["memory.vram_reserve"] = wishes.vram_reserve
+    elif wishes.vram_reserve != Wishes.vram_reserve:
+        _log.warning("memory.vram_reserve has no effect: it needs the cuda device.")
+    return vram, ram
+
+
+def _without_idle_cache(settings: Settings, wishes: Wishes, layout: ExpertSizes, complete: bool) -> Settings:
     obstacles = {
-        "it needs the cuda device": not gpu,
-        "VRAM holds every expert": (in_vram == Tier.VRAM).all(),
-        "it is smaller than an expert for each layer": not asked.cache_slots(layout),
+        "it needs the cuda device": settings.device != "cuda",
+        "VRAM holds every expert": complete,
+        "it is smaller than an expert for each layer": not settings.cache_slots(layout),
+        "it keeps copies of experts in RAM, and memory.ram is 0": not settings.ram.amount,
         "it fills over PCIe, and memory.pcie_share is 0": wishes.pcie_share == 0,
     }
-    if asked.vram_cache and (why := next((why for why, holds in obstacles.items() if holds), None)):
+    if settings.vram_cache and (why := next((why for why, holds in obstacles.items() if holds), None)):
         _log.warning(f"memory.vram_cache has no effect: {why}.")
-        return replace(asked, vram_cache=0.0)
-    return asked
+        return replace(settings, vram_cache=0.0)
+    return settings
+
+
+def _choose_pcie_share(
+    wishes: Wishes, settings: Settings, layout: ExpertLayout, machine: Machine, fetcher: Gpu | None
+) -> float:
+    """By default, the one at which the link and the CPU pool finish together."""
+    if not fetcher:
+        if wishes.pcie_share is not None:
+            _log.warning("memory.pcie_share has no effect: it needs the cuda device and experts in RAM.")
+        return 0.0
+    if wishes.pcie_share is not None:
+        return wishes.pcie_share
+    pool = machine.pool_rate(settings.threads, settings.simd)
+    return round(fetcher.pcie_bytes_per_s / (fetcher.pcie_bytes_per_s + pool), 2)
 
 
 def _choose_pin_mode(needed: int, layout: ExpertLayout, machine: Machine) -> str:
@@ -164,8 +169,9 @@ def _choose_pin_mode(needed: int, layout: ExpertLayout, machine: Machine) -> str
 
 
 def skip_rank(wish: Budget, used: int) -> int:
-    rank = min(max(1, round(used * wish.amount / 100)), used - 1) if wish.unit == "%" and 0 < wish.amount < 100 else 0
-    rank = rank if wish.unit == "%" else int(wish.amount)
+    rank = int(wish.amount)
+    if wish.unit == "%":
+        rank = min(max(1, round(used * wish.amount / 100)), used - 1) if 0 < wish.amount < 100 else 0
     if wish.amount and not 0 < rank < used:
         _log.warning(f"STRATA_ROUTE_TAIL_SKIP has no effect: this model uses {used} experts, so give 1 to {used - 1}.")
         return 0

@@ -1,6 +1,7 @@
 """What the user asks of an engine, and what that has come to on one machine."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from strata.backends.shapes import KvOptions
 from strata.pack.experts import ExpertSizes
@@ -20,6 +21,9 @@ class Given:
     file_io: str = "direct"
     adapt_async: bool = False
     vram_cache: float = 0.0  # the share of the VRAM budget that the GPU runs as a cache of the RAM tier
+
+    def given(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Given)}
 
     @property
     def lodgings(self) -> int:

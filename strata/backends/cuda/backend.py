@@ -80,6 +80,7 @@ class CudaBackend(RecordingBackend):
         if not self._ring and not self._store.vram.all():
             self._ring = Ring(self._store, self._cuda, StreamQueue(), self._cuda.kernels)
         ops = self.op_list(forward, width, steered)
+        self._cuda.await_placed()
         staged = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
         feeds = [(bytes_at(at.address, feed.nbytes), feed.content) for at, feed in zip(staged, ops.feeds, strict=True)]
         values, routed = self._mapped.take(*ops.output_shape), self._mapped.take(1, math.prod(ops.routed_shape))

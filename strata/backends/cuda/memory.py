@@ -1,5 +1,8 @@
 """Real VRAM and pinned RAM, in exact sizes: CuPy's pools round up, the pinned one to a power of two."""
 
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import cupy
 import numpy as np
 from cupy.cuda import runtime
@@ -11,7 +14,7 @@ from strata.backends.memory import Memory
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
 
-_REGISTER_MAPPED = 2
+_REGISTER_MAPPED, _LOADERS = 2, 4
 
 
 class StreamQueue:
@@ -41,6 +44,7 @@ class CudaMemory(Memory):
         self._slabs = Slabs(self.allocate_vram)
         self._mapped: list[int] = []
         self._registered: list[int] = []
+        self._loaders, self._loading = ThreadPoolExecutor(_LOADERS, "dense-loader"), list[Future[None]]()
 
     def pin(self, address: int, count: int) -> bool:
         try:
@@ -81,16 +85,26 @@ class CudaMemory(Memory):
         return self._mapped[-1]
 
     def copy(self, target: int, source: int, count: int) -> None:
+        self.copy_all([(target, source, count)])
+
+    def copy_all(self, copies: Iterable[tuple[int, int, int]]) -> None:
         own = cupy.cuda.Stream.ptds  # each thread's own, so that a move overlaps a pass
-        runtime.memcpyAsync(target, source, count, runtime.memcpyDefault, own.ptr)
+        for copy in copies:
+            runtime.memcpyAsync(*copy, runtime.memcpyDefault, own.ptr)
         own.synchronize()
 
     def place(self, tensor: Tensor) -> int:
+        """The bytes are there after `await_placed`."""
         address = self._slabs.take(tensor.nbytes)
-        self.upload(address, tensor.read())
+        self._loading.append(self._loaders.submit(lambda: self.upload(address, tensor.read())))
         return address
 
+    def await_placed(self) -> None:
+        while self._loading:
+            self._loading.pop().result()
+
     def close(self) -> None:
+        self._loaders.shutdown(cancel_futures=True)
         for release, addresses in [
             (runtime.free, self._vram),
             (runtime.freeHost, self._mapped),
