@@ -92,7 +92,8 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            yield int(limit), int(stat.get("anon") or stat.get("total_rss") or 0)
+            held = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+            yield int(limit), sum(int(stat.get(kind, 0)) for kind in held)
 
 
 def _cgroup_cpus() -> Iterator[int]:

@@ -1,0 +1,40 @@
+"""One short run of the real command: the job that it settled on, what it measured, and what it had to load."""
+
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.runs import COMMAND
+from strata.engine.footprint import footprint
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.runner.arm.job import Job
+from strata.runner.records.findings import medians
+from strata.runner.records.folder import load_sweep
+from strata.runner.records.results import recover_results
+
+
+@dataclass(frozen=True)
+class Trial:
+    job: Job
+    metrics: dict[str, float]  # medians, with `repeats`
+    dense_mib: float
+    vram_mib: float  # of experts, as is the metric ram_mib
+
+    @property
+    def label(self) -> str:
+        return f"{Path(self.job.model_path).name}{' (synthetic)' * self.job.synthetic} on {self.job.settings.device}"
+
+
+def trial(*overrides: str) -> Trial:
+    with tempfile.TemporaryDirectory() as runs:
+        if subprocess.run([*COMMAND, *overrides, f"runs={runs}"], stdout=subprocess.DEVNULL).returncode:
+            raise SystemExit("strata-run failed")
+        [folder] = (path.parent for path in Path(runs).glob("*/sweep.json"))
+        [job], results = load_sweep(folder / "sweep.json").jobs.values(), recover_results(folder / "results.jsonl")
+    model = model_of(Pack(Path(job.model_path)))
+    dense = footprint(model, job.settings, 1).device["dense weights"]
+    metrics = medians(result.metrics for result in results)
+    vram = metrics["vram_slots"] * float(model.experts.slot_bytes.mean())
+    return Trial(job, metrics, dense / 2**20, vram / 2**20)
