@@ -5,20 +5,24 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from strata.errors import StrataError
-from strata.paths import cached
+from strata.paths import cache_dir, cached
 
 _INSTALL = "Install gcc with the C library's headers (on Debian and Ubuntu: build-essential), or set CC."
 
 
 def load_c(name: str, sources: Sequence[Path], flags: Sequence[str]) -> ctypes.CDLL:
     """`sources` has the headers too, since a change to one of them must lead to another library."""
-    compiler = tuple(shlex.split(os.environ.get("CC", ""))) or ("cc",)
+    try:
+        compiler = tuple(shlex.split(os.environ.get("CC", ""))) or ("cc",)
+    except ValueError as error:
+        raise StrataError(f"CC={os.environ['CC']} is no command: {error}. Correct it, or unset it.") from error
     command = [*compiler, *flags, "-shared", "-fPIC"]
     key = hashlib.sha256(repr((command, _version(compiler), platform.machine(), platform.libc_ver())).encode())
     for source in sources:
@@ -30,7 +34,10 @@ def load_c(name: str, sources: Sequence[Path], flags: Sequence[str]) -> ctypes.C
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise StrataError(f"Cannot load the compiled kernels: {error}. Delete that file to compile again.") from error
+        raise StrataError(
+            f"Cannot load the compiled kernels: {error}. Delete that file to compile again. If its disk is mounted "
+            "noexec, choose another with STRATA_CACHE_DIR."
+        ) from error
 
 
 @functools.cache
@@ -40,10 +47,20 @@ def _version(compiler: tuple[str, ...]) -> str:
 
 def _run(command: list[str]) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout
+        english = os.environ | {"LC_ALL": "C"}  # its output is part of the key, and is searched for causes
+        return subprocess.run(command, env=english, capture_output=True, errors="replace", check=True).stdout
     except OSError as error:
         raise StrataError(
             f"strata compiles its CPU kernels on first use and cannot run the C compiler `{command[0]}`. {_INSTALL}"
         ) from error
     except subprocess.CalledProcessError as error:
-        raise StrataError(f"`{command[0]}` could not compile the CPU kernels:\n{error.stderr[-2000:]}") from error
+        raise StrataError(f"`{command[0]}` could not compile the CPU kernels: {_diagnosis(error)}") from error
+
+
+def _diagnosis(error: subprocess.CalledProcessError) -> str:
+    """The line of the compiler's output that says most, and what to do."""
+    lines = error.stderr.splitlines()
+    if full := [line for line in lines if re.search("No space left|quota exceeded|File size limit|too large", line)]:
+        return f"{full[0].strip().rstrip('.')}. Make room in {cache_dir()} and in the folder for temporary files."
+    causes = [line for line in lines if "error" in line] or lines or [f"it ended with the status {error.returncode}"]
+    return f"{causes[0].strip().rstrip('.'):.400}. {_INSTALL}"

@@ -8,3 +8,8 @@ class StrataError(Exception):
 def first_line(error: Exception) -> str:
     """Another library's error as one sentence, to quote in a message."""
     return next(iter(str(error).splitlines()), type(error).__name__).rstrip(".") + "."
+
+
+def printable(text: str, most: int = 1000) -> str:
+    """A stranger's text as one short line, with no control character."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])

@@ -1,11 +1,20 @@
 """Where shipped and cached files are, and how a file is written whole or not at all."""
 
+import errno
+import logging
 import os
+import re
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from strata.errors import StrataError
+
+_log = logging.getLogger(__name__)
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_QUIET_WAIT_S = 2
 
 
 def shipped(folder: str) -> Path:
@@ -25,10 +34,19 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "strata"
 
 
+def read_small(path: Path, most_bytes: int) -> bytes:
+    """A whole file, unless it is larger than that or has no end."""
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise OSError(errno.EFBIG, f"it is over {most_bytes >> 20} MiB", str(path))
+    return data
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which becomes `path` if all goes well. One writer at a time."""
-    partial = path.with_name(path.name + ".partial")
+    """Yields a path to write, which becomes `path` if all goes well. Of several writers, the last wins."""
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
         with partial.open("rb") as written:
@@ -41,16 +59,56 @@ def replacing(path: Path) -> Iterator[Path]:
 def cached(name: str, build: Callable[[Path], object]) -> Path:
     """The cache's file of that name. If it is absent, one process builds it while the others wait."""
     path = cache_dir() / name
-    if path.exists():
-        return path
-    from filelock import FileLock  # slow to import, and a cached start has no use for it
-
+    _clear_litter()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(path.name + ".lock")):
-            if not path.exists():
-                with replacing(path) as partial:
-                    build(partial)
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(path):
+                if not path.exists():
+                    with replacing(path) as partial:
+                        build(partial)
     except OSError as error:
-        raise StrataError(f"Cannot make {path}: {error}. STRATA_CACHE_DIR chooses another cache folder.") from error
+        remedy = "Make room, or choose" if error.errno in DISK_FULL else "Choose"
+        raise StrataError(f"Cannot make {path}: {error}. {remedy} another folder with STRATA_CACHE_DIR.") from error
     return path
+
+
+def require_room(folder: Path, needed: int, what: str, variable: str = "STRATA_CACHE_DIR") -> None:
+    """Refuses a large file before it fills the disk. `variable` is what chooses that folder."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise StrataError(
+            f"{what} needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
+            f"Make room, or choose another disk with {variable}."
+        )
+
+
+@contextmanager
+def _locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """The right to build that file. Whatever is then half-written of it was left by a killed process."""
+    from filelock import FileLock, Timeout  # slow to import, and a cached start has no use for it
+
+    lock = FileLock(path.with_name(path.name + ".lock"))
+    try:
+        held = lock.acquire(_QUIET_WAIT_S if wait else 0)
+    except Timeout:
+        if not wait:
+            raise
+        _log.info(f"Waiting for another process, which is making {path}.")
+        held = lock.acquire()
+    with held:
+        for partial in path.parent.glob("*.partial"):
+            if _whole_of(partial) == path:
+                partial.unlink(missing_ok=True)
+        yield
+
+
+def _clear_litter() -> None:
+    """A killed run may leave gigabytes of a model that nobody asks for again."""
+    with suppress(OSError):
+        for partial in [file for folder in ("models", "kernels") for file in (cache_dir() / folder).glob("*.partial")]:
+            with suppress(OSError), _locked(_whole_of(partial), wait=False):  # a Timeout is an OSError
+                pass
+
+
+def _whole_of(partial: Path) -> Path:
+    return partial.parent / re.sub(r"(\.[0-9a-f]{8}\.partial)+$|\.partial$", "", partial.name)

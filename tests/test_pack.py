@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from benchmarks.random_model import CHAT_TEMPLATE, metadata_of, random_weights
 from strata.errors import StrataError
 from strata.models import model_of
-from strata.pack.chat import render_chat
+from strata.pack.chat import ChatTemplate
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.sources import locate
@@ -189,7 +189,7 @@ def test_a_character_cut_by_the_token_limit_becomes_one_replacement(mixed_file):
 
 def test_a_chat_template_cannot_leave_its_sandbox():
     with pytest.raises(StrataError, match="unsafe"):
-        render_chat("{{ messages.__class__.__base__ }}", [], {})
+        ChatTemplate("{{ messages.__class__.__base__ }}", {}).render([])
 
 
 @pytest.fixture

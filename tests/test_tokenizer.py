@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from strata.errors import StrataError
-from strata.pack.chat import render_chat
+from strata.pack.chat import ChatTemplate
 from strata.pack.pack import Pack
 from strata.pack.tokenizer import TextStream
 from tests import llamacpp
@@ -75,7 +75,7 @@ def test_a_converted_qwen_chats_and_stops_at_either_end_token():
 def test_qwen_templates_render_as_in_transformers(name):
     template = template_of(name)
     expected, _ = render_jinja_template(CONVERSATIONS, chat_template=template, add_generation_prompt=True)
-    assert [render_chat(template, messages, {}) for messages in CONVERSATIONS] == expected
+    assert list(map(ChatTemplate(template, {}).render, CONVERSATIONS)) == expected
 
 
 def test_transformers_additions_to_jinja_work():
@@ -84,9 +84,9 @@ def test_transformers_additions_to_jinja_work():
         "  {% generation %}\n{{ m | tojson(indent=1) }}{% endgeneration %}\n{% break %}{% endfor %}"
     )
     [expected], _ = render_jinja_template(CONVERSATIONS[1:2], chat_template=template, eos_token="</s>")
-    assert render_chat(template, CONVERSATIONS[1], {"eos_token": "</s>"}) == expected
+    assert ChatTemplate(template, {"eos_token": "</s>"}).render(CONVERSATIONS[1]) == expected
 
 
 def test_a_templates_own_refusal_reaches_the_user():
     with pytest.raises(StrataError, match="System message must be at the beginning"):
-        render_chat(template_of("Qwen3.5-4B"), [USER, {"role": "system", "content": "Late."}], {})
+        ChatTemplate(template_of("Qwen3.5-4B"), {}).render([USER, {"role": "system", "content": "Late."}])

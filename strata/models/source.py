@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from strata.backends.shapes import MAX_EXPERTS, MAX_USED, ROW_MULTIPLE
 from strata.models.model import Floats
+from strata.pack import limits
 from strata.pack.experts import ExpertLayout, layer_experts
 from strata.pack.pack import Pack
 from strata.pack.tensor import Tensor
 from strata.pack.views import deinterleave
 
 _WITHOUT_SUFFIX = ("ssm_a", "ssm_dt.bias")
+_NEVER_LOADED = "per_layer_token_embd"  # so it may have any number of rows
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Source:
     def matrix(self, name: str, rows: int | None, cols: int) -> Tensor:
         tensor = self.pack.tensor(self._full(name), rows, cols)
         self._check_rows(tensor)
+        if tensor.shape[0] > limits.VOCABULARY and name != _NEVER_LOADED:
+            raise self.pack.error(
+                f"{tensor.name} has {tensor.shape[0]:,} rows; the kernels take up to {limits.VOCABULARY:,}."
+            )
         return tensor
 
     def matrices(self, merged: str, rows: dict[str, int], cols: int) -> list[Tensor]:
@@ -115,9 +121,10 @@ class Source:
         return self.pack.tensor(self._full(name), *shape)
 
     def _check_rows(self, tensor: Tensor) -> None:
-        if tensor.shape[1] % ROW_MULTIPLE:
+        if tensor.shape[1] % ROW_MULTIPLE or tensor.shape[1] > limits.ROW_LENGTH:
             raise self.pack.error(
-                f"{tensor.name} has rows of {tensor.shape[1]}; the kernels need a multiple of {ROW_MULTIPLE}."
+                f"{tensor.name} has rows of {tensor.shape[1]}; the kernels need a multiple of {ROW_MULTIPLE} "
+                f"up to {limits.ROW_LENGTH:,}."
             )
 
     def _full(self, name: str) -> str:

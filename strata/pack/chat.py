@@ -1,39 +1,70 @@
-"""Chat templates, with the settings and helpers that transformers gives them. They run in Jinja's sandbox."""
+"""A model's chat template: a stranger's program, which runs in a worker process with limits."""
 
 import json
-from datetime import datetime
-from typing import Any, NoReturn
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
 
 Message = dict[str, Any]
 
-
-def render_chat(template: str, messages: list[Message], special_tokens: dict[str, str]) -> str:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class Generation(Extension):
-        """Marks the assistant's text for training. Here it only passes that text on."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda format: datetime.now().strftime(format))
-    try:
-        return environment.from_string(template).render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True, **special_tokens
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise StrataError(f"The model's chat template failed on this request: {error}") from error
+SECONDS, MEMORY_BYTES = 5.0, 1 << 30  # of the processor's time, so that a busy machine refuses nothing
+_OWN_CHARACTERS, _GROWTH = 1 << 20, 4  # it may write this much, and this many times what it is given
 
 
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self._source, self._special_tokens = source, special_tokens
+        self._worker: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def render(self, messages: list[Message]) -> str:
+        """The conversation, up to the start of the reply."""
+        variables = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+        request = {
+            "template": self._source,
+            "variables": variables | self._special_tokens,
+            "characters": _OWN_CHARACTERS + _GROWTH * len(json.dumps(messages, default=str)),
+            "seconds": SECONDS,
+            "memory": MEMORY_BYTES,
+        }
+        with self._lock:
+            reply = self._ask(json.dumps(request, default=str))
+        if "error" in reply:
+            reason = printable(" ".join(reply["error"].split())).rstrip(".")
+            raise StrataError(
+                f"The model's chat template failed on this request: {reason}. A request given as `text` needs none."
+            )
+        return reply["text"]
+
+    def _ask(self, line: str) -> dict[str, str]:
+        # The worker is given up until its reply is in, or an interrupt would leave that for the next request.
+        worker, self._worker = self._worker or self._start(), None
+        assert worker.stdin and worker.stdout
+        with suppress(BrokenPipeError):
+            worker.stdin.write(f"{line}\n".encode())
+            worker.stdin.flush()
+        if not (reply := worker.stdout.readline()).endswith(b"\n"):
+            if worker.wait() == -signal.SIGPROF:
+                return {"error": f"it takes over {SECONDS:g} s"}
+            return {"error": f"its process ended with the status {worker.returncode}"}
+        self._worker = worker
+        return dict(json.loads(reply))
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("chat_worker.py"))]
+        pipe = subprocess.PIPE  # when this process ends, so does the worker's input
+        worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+        weakref.finalize(self, _end, worker)
+        return worker
+
+
+def _end(worker: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), worker:
+        worker.kill()

@@ -1,38 +1,74 @@
-"""The weights of a Hugging Face checkpoint. The safetensors package needs torch to read BF16."""
+"""Reads and checks a Hugging Face checkpoint. The safetensors package needs torch to read BF16."""
 
 import json
 from pathlib import Path
+from typing import Any
 
-from strata.errors import StrataError
+from strata.errors import StrataError, first_line, printable
+from strata.pack import limits
 from strata.pack.formats import FORMATS
-from strata.pack.tensor import Tensor
+from strata.pack.tensor import Stamp, Tensor, overlap
+from strata.paths import read_small
+
+Json = dict[str, Any]
 
 _FLOATS = {format.name: format for format in FORMATS.values() if format.block == 1}
 
 
-def read_checkpoint(folder: Path) -> dict[str, Tensor]:
+def read_config(folder: Path) -> Json:
+    config = read_json(folder / "config.json")
+    if config.get("model_type") != "granitemoe":
+        raise StrataError(
+            f"{folder} has the architecture {config.get('model_type')!r:.60}; strata converts only granitemoe "
+            "checkpoints. Use a GGUF file of the model, as published or from llama.cpp's convert_hf_to_gguf.py."
+        )
+    return config
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return dict(json.loads(read_small(path, limits.HEADER_BYTES)))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise StrataError(f"Cannot read the checkpoint's {path.name}: {first_line(error)}") from error
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         raise StrataError(f"{folder} holds no .safetensors file.")
-    return {tensor.name: tensor for file in files for tensor in _read_file(file)}
+    weights: dict[str, Tensor] = {}
+    for path in files:
+        try:
+            for tensor in _read_file(path):
+                if (other := weights.setdefault(tensor.name, tensor)) is not tensor:
+                    raise ValueError(f"{other.path.name} holds {tensor.name} too")
+        except OSError as error:
+            raise StrataError(f"Cannot read {path}: {error.strerror}.") from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise StrataError(f"{path} is damaged: {printable(first_line(error))} Download it again.") from error
+    return weights
 
 
 def _read_file(path: Path) -> list[Tensor]:
-    size = path.stat().st_size
     with path.open("rb") as file:
-        data_start = 8 + int.from_bytes(file.read(8), "little")
-        if data_start > size:
+        stamp, data_start = Stamp.of(file.fileno()), 8 + int.from_bytes(file.read(8), "little")
+        if data_start > min(stamp.size, limits.HEADER_BYTES):
             raise StrataError(f"{path} is truncated, or is no safetensors file. Download it again.")
         header = json.loads(file.read(data_start - 8))
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():
-        if entry["dtype"] not in _FLOATS:
-            raise StrataError(f"{path}: tensor {name} is {entry['dtype']}; strata converts {', '.join(_FLOATS)}.")
-        tensor = Tensor(
-            name, tuple(entry["shape"]), _FLOATS[entry["dtype"]], path, data_start + entry["data_offsets"][0]
-        )
-        if tensor.offset + tensor.nbytes > size:
+        name, kind, shape, (start, end) = printable(name), entry["dtype"], entry["shape"], entry["data_offsets"]
+        if kind not in _FLOATS:
+            raise StrataError(f"{path}: tensor {name} is {kind!a:.60}; strata converts {', '.join(_FLOATS)}.")
+        if not 1 <= len(shape) <= 4 or not all(type(n) is int for n in (*shape, start)) or min(shape) <= 0 or start < 0:
+            raise ValueError(f"tensor {name} has no proper shape or place")
+        tensor = Tensor(name, tuple(shape), _FLOATS[kind], path, data_start + start, stamp=stamp)
+        if tensor.nbytes != end - start:
+            raise ValueError(f"the shape and the size of tensor {name} disagree")
+        if tensor.offset + tensor.nbytes > stamp.size:
             raise StrataError(f"{path} is truncated: it ends inside tensor {name}. Download it again.")
         tensors.append(tensor)
+    if shared := overlap(tensors):
+        raise ValueError(shared)
     return tensors

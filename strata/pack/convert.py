@@ -1,7 +1,9 @@
 """Converts a Granite MoE checkpoint to a standard Q8_0 GGUF, one tensor at a time."""
 
-import json
+import math
+import struct
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
-from strata.pack.checkpoint import read_checkpoint
+from strata.pack import limits
+from strata.pack.checkpoint import Json, read_config, read_json, read_weights
 from strata.pack.progress import with_progress
 from strata.pack.tensor import Tensor
 from strata.pack.tokenizer import CONTROL, UNUSED, USER_DEFINED
+from strata.paths import require_room
 
 Floats = NDArray[np.float32]
-Json = dict[str, Any]
 Type = gguf.GGMLQuantizationType
 
 
@@ -34,73 +37,80 @@ class _Output:
             return Type.F32
         return Type.F16 if self.shape[-1] % 32 else Type.Q8_0
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
     def data(self) -> NDArray[Any]:
         return gguf.quantize(np.ascontiguousarray(self.transform(self.source.floats())), self.type)
 
 
-def read_config(folder: Path) -> Json:
-    config = _read_json(folder / "config.json")
-    if config.get("model_type") != "granitemoe":
-        raise StrataError(
-            f"{folder} has the architecture {config.get('model_type')!r}; strata converts only granitemoe checkpoints. "
-            "Use a GGUF file of the model, as published or from llama.cpp's convert_hf_to_gguf.py."
-        )
-    return config
-
-
 def convert(folder: Path, target: Path) -> None:
-    config = read_config(folder)
-    writer = gguf.GGUFWriter(target, "granitemoe")
+    config, weights = read_config(folder), read_weights(folder)
     try:
+        outputs = list(_outputs(weights, config))
+        require_room(target.parent, sum(output.nbytes for output in outputs), "The converted model")
+        _write_header(target, folder, config, outputs)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise StrataError(
+            f"Cannot convert the checkpoint in {folder}: it is incomplete or damaged ({error!r:.300})."
+        ) from error
+    # Not through the gguf package: NumPy's tofile, which it uses, can miss that the disk is full.
+    with target.open("ab") as file:
+        for output in with_progress(outputs, "Converting to Q8_0"):
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            file.write(output.data().tobytes())
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+
+def _write_header(target: Path, folder: Path, config: Json, outputs: list[_Output]) -> None:
+    with closing(gguf.GGUFWriter(target, "granitemoe")) as writer:
         _add_geometry(writer, config)
         _add_tokenizer(writer, folder, config)
-        outputs = list(_outputs(read_checkpoint(folder), config))
-    except (KeyError, TypeError, ValueError) as error:
-        raise StrataError(
-            f"Cannot convert the checkpoint in {folder}: it is incomplete or damaged ({error!r})."
-        ) from error
-
-    for output in outputs:
-        byte_shape = gguf.quant_shape_to_byte_shape(output.shape, output.type)
-        writer.add_tensor_info(output.name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), output.type)
-    try:
+        for output in outputs:
+            writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.nbytes, output.type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for output in with_progress(outputs, "Converting to Q8_0"):
-            writer.write_tensor_data(output.data())
-    finally:
-        writer.close()
 
 
 def _outputs(weights: dict[str, Tensor], config: Json) -> Iterator[_Output]:
-    def copy(name: str, source: str, transform: Callable[[Floats], Floats] = np.asarray) -> _Output:
-        tensor = weights.pop(f"{source}.weight")
-        return _Output(f"{name}.weight", tensor, tensor.shape, transform)
+    def take(name: str, *shape: int) -> Tensor:
+        tensor = weights.pop(f"{name}.weight")
+        if tensor.shape != shape or not all(type(length) is int for length in shape):
+            raise ValueError(f"{name} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}")
+        return tensor
 
-    def pair_neighbours(heads: int) -> Callable[[Floats], Floats]:
+    def copy(name: str, source: str, *shape: int, transform: Callable[[Floats], Floats] = np.asarray) -> _Output:
+        return _Output(f"{name}.weight", take(source, *shape), shape, transform)
+
+    def pair_neighbours(rows: Floats) -> Floats:
         """GGUF rotates rows 2i and 2i + 1 of a head where transformers rotates i and i + size / 2."""
-        return lambda w: w.reshape(heads, 2, -1, w.shape[-1]).swapaxes(1, 2).reshape(w.shape)
+        return rows.reshape(-1, 2, head_size // 2, width).swapaxes(1, 2).reshape(rows.shape)
 
-    inner = config["intermediate_size"]
-    yield copy("token_embd", "model.embed_tokens")
+    width, inner, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    head_size, vocabulary = width // config["num_attention_heads"], config["vocab_size"]
+    kv = head_size * config["num_key_value_heads"]
+    if head_size % 2 or width % head_size or vocabulary > limits.VOCABULARY:
+        raise ValueError("its heads or its vocabulary have an unsupported size")
+    yield copy("token_embd", "model.embed_tokens", vocabulary, width)
     for layer in range(config["num_hidden_layers"]):
         to, source = f"blk.{layer}", f"model.layers.{layer}"
-        yield copy(f"{to}.attn_norm", f"{source}.input_layernorm")
-        yield copy(f"{to}.attn_q", f"{source}.self_attn.q_proj", pair_neighbours(config["num_attention_heads"]))
-        yield copy(f"{to}.attn_k", f"{source}.self_attn.k_proj", pair_neighbours(config["num_key_value_heads"]))
-        yield copy(f"{to}.attn_v", f"{source}.self_attn.v_proj")
-        yield copy(f"{to}.attn_output", f"{source}.self_attn.o_proj")
-        yield copy(f"{to}.ffn_norm", f"{source}.post_attention_layernorm")
-        yield copy(f"{to}.ffn_gate_inp", f"{source}.block_sparse_moe.router.layer")
-        gate_up = weights.pop(f"{source}.block_sparse_moe.input_linear.weight")
-        half = (gate_up.shape[0], inner, gate_up.shape[2])
-        yield _Output(f"{to}.ffn_gate_exps.weight", gate_up, half, lambda w: w[:, :inner])
-        yield _Output(f"{to}.ffn_up_exps.weight", gate_up, half, lambda w: w[:, inner:])
-        yield copy(f"{to}.ffn_down_exps", f"{source}.block_sparse_moe.output_linear")
-    yield copy("output_norm", "model.norm")
+        attention, moe = f"{source}.self_attn", f"{source}.block_sparse_moe"
+        yield copy(f"{to}.attn_norm", f"{source}.input_layernorm", width)
+        yield copy(f"{to}.attn_q", f"{attention}.q_proj", width, width, transform=pair_neighbours)
+        yield copy(f"{to}.attn_k", f"{attention}.k_proj", kv, width, transform=pair_neighbours)
+        yield copy(f"{to}.attn_v", f"{attention}.v_proj", kv, width)
+        yield copy(f"{to}.attn_output", f"{attention}.o_proj", width, width)
+        yield copy(f"{to}.ffn_norm", f"{source}.post_attention_layernorm", width)
+        yield copy(f"{to}.ffn_gate_inp", f"{moe}.router.layer", experts, width)
+        gate_up = take(f"{moe}.input_linear", experts, 2 * inner, width)
+        yield _Output(f"{to}.ffn_gate_exps.weight", gate_up, (experts, inner, width), lambda w: w[:, :inner])
+        yield _Output(f"{to}.ffn_up_exps.weight", gate_up, (experts, inner, width), lambda w: w[:, inner:])
+        yield copy(f"{to}.ffn_down_exps", f"{moe}.output_linear", experts, width, inner)
+    yield copy("output_norm", "model.norm", width)
     if "lm_head.weight" in weights:
-        yield copy("output", "lm_head")
+        yield copy("output", "lm_head", vocabulary, width)
     if weights:
         raise StrataError(f"This variant of granitemoe is unsupported: it has the tensor {min(weights)}.")
 
@@ -108,7 +118,7 @@ def _outputs(weights: dict[str, Tensor], config: Json) -> Iterator[_Output]:
 def _add_geometry(writer: gguf.GGUFWriter, config: Json) -> None:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise StrataError(f"The checkpoint uses {scaling} RoPE scaling, which is unsupported.")
+        raise StrataError(f"The checkpoint uses {scaling!a:.60} RoPE scaling, which is unsupported.")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config["vocab_size"])
@@ -130,7 +140,7 @@ def _add_geometry(writer: gguf.GGUFWriter, config: Json) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
-    document = _read_json(folder / "tokenizer.json")
+    document = read_json(folder / "tokenizer.json")
     entries = {id: (token, 1) for token, id in document["model"]["vocab"].items()}
     for added in document["added_tokens"]:
         entries[added["id"]] = (added["content"], CONTROL if added["special"] else USER_DEFINED)
@@ -149,11 +159,4 @@ def _pre_tokenizer_name(document: Json, folder: Path) -> str:
         return "refact"
     if steps == ["Digits", "ByteLevel"]:
         return "starcoder"
-    raise StrataError(f"{folder} has the unknown pre-tokenizer {' + '.join(steps)}.")
-
-
-def _read_json(path: Path) -> Json:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StrataError(f"Cannot read the checkpoint's {path.name}: {error}") from error
+    raise StrataError(f"{folder} has the unknown pre-tokenizer {' + '.join(steps)!a:.99}.")

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from strata.errors import StrataError
+from strata.pack import limits
 from strata.pack.formats import FORMATS
-from strata.pack.tensor import Tensor
+from strata.pack.tensor import Stamp, Tensor, overlap
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -36,6 +37,8 @@ class _Entry(NamedTuple):
 
 def read_gguf(path: Path) -> GgufFile:
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise StrataError(f"{path} is not a GGUF file, or any regular file.")
         with path.open("rb") as file:
             _check_magic(path, file.read(64))
             return _Parser(path, file).parse()
@@ -57,8 +60,8 @@ def _check_magic(path: Path, start: bytes) -> None:
 class _Parser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
-        status = os.fstat(file.fileno())
-        self._size, self._modified_ns = status.st_size, status.st_mtime_ns
+        self._stamp = Stamp.of(file.fileno())
+        self._end, self._items = min(self._stamp.size, limits.HEADER_BYTES), 0
         self._at = file.seek(len(b"GGUF"))
 
     def parse(self) -> GgufFile:
@@ -66,12 +69,16 @@ class _Parser:
         if version not in (2, 3):
             raise StrataError(f"{self._path} is GGUF version {version}; strata reads little-endian versions 2 and 3.")
         tensor_count, key_count = self._scalars("Q", 2)
-        metadata = {self._string(): self._value(self._scalar("I")) for _ in range(key_count)}
+        self._limit(tensor_count, limits.TENSORS, "tensors")
+        self._limit(key_count, limits.KEYS, "metadata keys")
+        metadata = {self._name(): self._value(self._scalar("I")) for _ in range(key_count)}
+        if len(metadata) < key_count:
+            raise self._damaged("two metadata keys have the same name")
         entries = [self._entry() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0 or alignment % 8:
-            raise self._damaged(f"general.alignment is {alignment!r}, not a multiple of 8")
+            raise self._damaged(f"general.alignment is {alignment!r:.60}, not a multiple of 8")
         data_start = -(-self._at // alignment) * alignment
         if len({entry.name for entry in entries}) < len(entries):
             raise self._damaged("two tensors have the same name")
@@ -79,14 +86,16 @@ class _Parser:
         tensors = {
             entry.name: self._tensor(entry, data_start, alignment) for entry in entries if entry.type_id in FORMATS
         }
+        if shared := overlap(tensors.values()):
+            raise self._damaged(shared)
         end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
-        if end > self._size:
+        if end > self._stamp.size:
             raise self._truncated(f"its tensors need {end:,}")
 
         digest = hashlib.sha256(os.pread(self._file.fileno(), self._at, 0))
         for tensor in tensors.values():
             digest.update(os.pread(self._file.fileno(), _SAMPLE_BYTES, tensor.offset))
-        return GgufFile(self._path, metadata, tensors, unsupported, digest.hexdigest()[:24], self._modified_ns)
+        return GgufFile(self._path, metadata, tensors, unsupported, digest.hexdigest()[:24], self._stamp.modified_ns)
 
     def _tensor(self, entry: _Entry, data_start: int, alignment: int) -> Tensor:
         format = FORMATS[entry.type_id]
@@ -94,12 +103,12 @@ class _Parser:
             raise self._damaged(f"tensor {entry.name} has the shape {list(entry.shape)}, which {format.name} cannot")
         if entry.offset % alignment:
             raise self._damaged(f"tensor {entry.name} is not aligned to {alignment} bytes")
-        return Tensor(entry.name, entry.shape, format, self._path, data_start + entry.offset)
+        return Tensor(entry.name, entry.shape, format, self._path, data_start + entry.offset, stamp=self._stamp)
 
     def _entry(self) -> _Entry:
-        name, rank = self._string(), self._scalar("I")
+        name, rank = self._name(), self._scalar("I")
         if not 1 <= rank <= _MAX_RANK:
-            raise self._damaged(f"tensor {name[:80]} has {rank} dimensions")
+            raise self._damaged(f"tensor {name} has {rank} dimensions")
         return _Entry(name, self._scalars("Q", rank)[::-1], self._scalar("I"), self._scalar("Q"))
 
     def _value(self, kind: int) -> Any:
@@ -108,6 +117,8 @@ class _Parser:
         if kind != _ARRAY:
             return self._scalar(self._code(kind))
         kind, count = self._scalar("I"), self._scalar("Q")
+        self._items += count
+        self._limit(self._items, limits.ARRAY_ITEMS, "values in its metadata's arrays")
         if kind == _STRING:
             return [self._string() for _ in range(count)]
         return list(self._scalars(self._code(kind), count))
@@ -116,6 +127,13 @@ class _Parser:
         if kind not in _SCALARS:
             raise self._damaged(f"a metadata value has the type {kind}")
         return _SCALARS[kind]
+
+    def _name(self) -> str:
+        """Names are quoted in messages, which reach the terminal."""
+        self._limit(length := self._scalar("Q"), limits.NAME_BYTES, "bytes in one name")
+        if not (name := self._take(length).decode(errors="replace")).isprintable():
+            raise self._damaged(f"the name {name!a:.80} has a control character")
+        return name
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
@@ -129,12 +147,18 @@ class _Parser:
 
     def _take(self, count: int) -> bytes:
         self._at += count
-        if self._at > self._size:
-            raise self._truncated("its header goes on past that")
-        return self._file.read(count)
+        if self._at <= self._end and len(taken := self._file.read(count)) == count:
+            return taken
+        self._limit(self._at, limits.HEADER_BYTES, "bytes of header")
+        raise self._truncated("its header goes on past that")
+
+    def _limit(self, count: int, most: int, what: str) -> None:
+        if count > most:
+            raise self._damaged(f"it declares {count:,} {what}, and strata reads up to {most:,}")
 
     def _truncated(self, detail: str) -> StrataError:
-        return StrataError(f"{self._path} is truncated: it has {self._size:,} bytes and {detail}. Download it again.")
+        size = self._stamp.size
+        return StrataError(f"{self._path} is truncated: it has {size:,} bytes and {detail}. Download it again.")
 
     def _damaged(self, detail: str) -> StrataError:
         return StrataError(f"{self._path} is damaged: {detail}. Download or convert it again.")

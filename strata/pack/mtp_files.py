@@ -12,11 +12,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
+from strata.pack import limits
 from strata.pack.formats import by_name
 from strata.pack.pack import Pack
 from strata.pack.tensor import Tensor
 from strata.pack.views import rearranged
+from strata.paths import read_small
 
 PACKED_ARCHITECTURE = "qwen4exp-mtp"
 
@@ -45,6 +47,7 @@ _PACKED_NAMES = _DENSE_NAMES | {
     "mlp.experts.down_proj": "ffn_down_exps",
 }
 _KINDS = {"q8_0": by_name("Q8_0"), "bf16": by_name("BF16"), "f32": by_name("F32")}
+_INDEX_BYTES = 1 << 20
 _Q2_0, _SCALE_BYTES = by_name("Q2_0"), 2
 
 
@@ -65,7 +68,7 @@ def folder_tensors(folder: Path) -> dict[str, Tensor]:
     """By short name."""
     index, dense = folder / "dense.txt", folder / "dense.bin"
     with _reading():
-        lines, size = index.read_text(errors="replace").splitlines(), _size(dense)
+        lines, size = read_small(index, _INDEX_BYTES).decode(errors="replace").splitlines(), _size(dense)
     listed = [_listed_tensor(line, index, dense, size) for line in lines if line.strip()]
     tensors = _renamed({tensor.name: tensor for tensor in listed}, _DENSE_NAMES, index)
     # The shared expert has the shape of a routed one.
@@ -79,7 +82,7 @@ def draft_vocabulary(folder: Path, vocabulary: int) -> NDArray[np.int32] | None:
     if not path.exists():
         return None
     with _reading():
-        packed = path.read_bytes()
+        packed = read_small(path, 4 * limits.VOCABULARY)
     ids = np.unique(np.frombuffer(packed, "<i4", len(packed) // 4))
     if len(packed) % 4 or not len(ids) or ids[0] < 0 or ids[-1] >= vocabulary:
         raise StrataError(f"{path} is no list of token ids below {vocabulary:,}. Delete it to draft over all tokens.")
@@ -96,7 +99,7 @@ def _listed_tensor(line: str, index: Path, dense: Path, size: int) -> Tensor:
     if min(rows, cols) <= 0 or offset < 0 or cols % format.block or tensor.nbytes != nbytes:
         raise _damaged(index, f"the numbers in the line {line[:80]!r} do not agree")
     if offset + nbytes > size:
-        raise _damaged(dense, f"it has {size:,} bytes, and {name} ends at {offset + nbytes:,}")
+        raise _damaged(dense, f"it has {size:,} bytes, and {printable(name, 99)} ends at {offset + nbytes:,}")
     return tensor
 
 
@@ -124,7 +127,9 @@ def _renamed(tensors: dict[str, Tensor], names: dict[str, str], path: Path) -> d
     if missing := sorted(names.keys() - tensors.keys()):
         raise _damaged(path, f"it lacks the tensor {missing[0]}")
     if unknown := sorted(tensors.keys() - names.keys()):
-        raise StrataError(f"{path}: this variant of the MTP head is unsupported: it has the tensor {unknown[0]}.")
+        raise StrataError(
+            f"{path}: this variant of the MTP head is unsupported: it has the tensor {printable(unknown[0], 99)}."
+        )
     return {names[name]: tensor for name, tensor in tensors.items()}
 
 

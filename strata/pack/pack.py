@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from strata.errors import StrataError
+from strata.errors import StrataError, printable
+from strata.pack import limits
 from strata.pack.formats import FORMATS, type_name
 from strata.pack.split import read_parts
 from strata.pack.tensor import Tensor
@@ -27,7 +28,7 @@ class Pack:
         self.fingerprint = fingerprints if len(parts) == 1 else hashlib.sha256(fingerprints.encode()).hexdigest()[:24]
         # The fingerprint only samples the weights. This changes with any write, and also differs for a copy.
         self.stamp = "-".join([self.fingerprint, *(str(part.modified_ns) for part in parts)])
-        self.architecture = str(self.metadata.get("general.architecture"))
+        self.architecture = str(self.metadata.get("general.architecture"))[: limits.NAME_BYTES]
         self._used: set[str] = set()
 
     def with_tensors(self, path: Path, tensors: dict[str, Tensor]) -> "Pack":
@@ -42,7 +43,10 @@ class Pack:
 
     def count(self, key: str, default: int | None = None) -> int:
         """A positive integer among the architecture's own keys."""
-        return self._positive(key, int, default)
+        count = self._positive(key, int, default)
+        if count > (most := limits.most(key)):
+            raise self.error(f"{self.architecture}.{key} is {count:,}; strata runs models with up to {most:,}.")
+        return count
 
     def number(self, key: str, default: float | None = None) -> float:
         return self._positive(key, float, default)
@@ -105,4 +109,5 @@ class Pack:
             )
 
     def error(self, detail: str) -> StrataError:
-        return StrataError(f"{self.path}: {detail}")
+        """`detail` may quote the file, which must not write to the terminal as it likes."""
+        return StrataError(f"{self.path}: {printable(detail)}")

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import StrataError
-from strata.paths import cached
+from strata.errors import StrataError, printable
+from strata.paths import cached, read_small, replacing
 
 FORMAT = 1
-_BLENDED_TOTAL = 10**9
-_RANKED_MAGIC, _MAX_BYTES = b"STRP", 1 << 28
+_BLENDED_TOTAL, _MAX_COUNT = 10**9, 10**12  # the sum of all counts must fit 64 bits
+_RANKED_MAGIC, _MAX_BYTES = b"STRP", 32 << 20
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,17 @@ class Profile:
         return Profile(np.rint(np.mean(shares, axis=0) * _BLENDED_TOTAL).astype(np.int64))
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))
+        with replacing(path) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))
 
     @staticmethod
     def load(path: Path, shape: tuple[int, int], remedy: str = "Delete it to calibrate again.") -> "Profile":
-        """From our JSON, or from the ranked file of the Strata engine (Niko1221/Strata)."""
+        """From our JSON, or from the ranked file of the engine Niko1221/Strata."""
         try:
-            if path.stat().st_size > _MAX_BYTES:
-                raise ValueError("it is far too large to be one")
-            data = path.read_bytes()
+            data = read_small(path, _MAX_BYTES)
             return Profile(_from_ranks(data, shape) if data.startswith(_RANKED_MAGIC) else _from_json(data, shape))
         except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
+            reason = error.strerror if isinstance(error, OSError) else printable(str(error))
             raise StrataError(f"Cannot use the expert profile {path}: {reason}. {remedy}") from error
 
 
@@ -61,6 +60,8 @@ def _from_json(data: bytes, shape: tuple[int, int]) -> NDArray[np.int64]:
         raise ValueError(f"it has format {document['format']}, and this strata reads format {FORMAT}")
     counts = np.array(document["counts"], np.int64)
     _check_shape(counts.shape, shape)
+    if counts.min() < -_MAX_COUNT or counts.max() > _MAX_COUNT:
+        raise ValueError(f"it has a count beyond {_MAX_COUNT:,}")
     return counts
 
 

@@ -31,22 +31,17 @@ class RowTable:
         packed = np.empty(ids.size * tensor.row_bytes, np.uint8)
         table = self._descriptor, tensor.offset, tensor.shape[0], tensor.row_bytes
         if code := _read_rows()(*table, ids.ctypes.data, ids.size, packed.ctypes.data, self._threads):
-            raise self._error(code)
+            reason = _REASONS.get(code) or os.strerror(code)
+            raise StrataError(f"Cannot read {tensor.name} from {tensor.path}: {reason}.")
         return packed
 
     @cached_property
     def _descriptor(self) -> int:
-        try:
-            descriptor = os.open(self.tensor.path, os.O_RDONLY)
-        except OSError as error:
-            raise self._error(error.errno or errno.EIO) from error
+        with self.tensor.opened() as file:
+            descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, descriptor)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return descriptor
-
-    def _error(self, code: int) -> StrataError:
-        reason = _REASONS.get(code) or os.strerror(code)
-        return StrataError(f"Cannot read {self.tensor.name} from {self.tensor.path}: {reason}.")
 
 
 @cache

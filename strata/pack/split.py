@@ -7,6 +7,9 @@ from strata.errors import StrataError
 from strata.pack.gguf_file import GgufFile, read_gguf
 
 _PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+# Not the tokenizer's or the architecture's keys, which people correct in the first part alone.
+_IDENTITY = ("general.", "quantize.", "split.tensors.count")
+_MOST_NAMED, _MOST_LINKS = 8, 40
 _REMEDY = "Download all parts from one folder of one repository."
 
 
@@ -32,7 +35,7 @@ def read_parts(path: Path) -> list[GgufFile]:
     if missing := [part.name for part in paths if not part.exists()]:
         raise StrataError(
             f"{paths[0].parent} is missing {len(missing)} of this split model's {len(paths)} parts. "
-            f"Download {', '.join(missing)} into that folder."
+            f"Download {', '.join(missing[:_MOST_NAMED])}{', ...' * (len(missing) > _MOST_NAMED)} into that folder."
         )
     parts = [named if part == path else read_gguf(part) for part in paths]
     _check_places(parts)
@@ -44,18 +47,23 @@ def read_parts(path: Path) -> list[GgufFile]:
 def _find_parts(path: Path) -> list[Path]:
     """Follows links only as far as needed: in Hugging Face's cache, the files they end at are named by hash."""
     link = path
-    while True:
+    for _ in range(_MOST_LINKS):
         paths = part_paths(link)
         if len(paths) > 1 and all(part.exists() for part in paths):
             return paths
         if not link.is_symlink():
-            return part_paths(path)
+            break
         link = link.parent / link.readlink()
+    return part_paths(path)
 
 
 def _place(part: GgufFile) -> str:
     index, count = part.metadata.get("split.no"), part.metadata.get("split.count")
-    return f"part {index + 1} of {count}" if isinstance(index, int) and count else "a whole model"
+    return (
+        f"part {index + 1} of {count}"
+        if isinstance(index, int) and isinstance(count, int) and count
+        else "a whole model"
+    )
 
 
 def _check_places(parts: list[GgufFile]) -> None:
@@ -71,9 +79,8 @@ def _check_shared_keys(parts: list[GgufFile]) -> None:
     """Later parts have at least the total of tensors, and some tools repeat more of the first's metadata."""
     first = parts[0]
     for part in parts[1:]:
-        for key in ("general.architecture", "general.name", "general.file_type", "split.tensors.count"):
-            ours, theirs = first.metadata.get(key), part.metadata.get(key)
-            if None not in (ours, theirs) and ours != theirs:
+        for key, theirs in part.metadata.items():
+            if key.startswith(_IDENTITY) and (ours := first.metadata.get(key, theirs)) != theirs:
                 raise _foreign(part, first, f"its {key} is {theirs!r:.60}, not {ours!r:.60}")
 
 
@@ -89,7 +96,7 @@ def _check_tensors(parts: list[GgufFile]) -> None:
         counts = ", ".join(f"{len(part.tensors) + len(part.unsupported)} in {part.path.name}" for part in parts)
         raise StrataError(
             f"A part in {parts[0].path.parent} belongs to another model or quantisation: "
-            f"the model has {expected} tensors, but there are {counts}. {_REMEDY}"
+            f"the model has {expected!r:.60} tensors, but there are {counts}. {_REMEDY}"
         )
 
 

@@ -1,14 +1,32 @@
 """A tensor as a range of a file. Nothing is read until it is asked for."""
 
 import math
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from io import BufferedReader
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
 from strata.pack.formats import Format
+
+
+class Stamp(NamedTuple):
+    """Tells a file from one that has been written to, or put in its place."""
+
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(descriptor: int) -> "Stamp":
+        status = os.fstat(descriptor)
+        return Stamp(status.st_size, status.st_mtime_ns)
 
 
 @dataclass(frozen=True)
@@ -18,6 +36,7 @@ class Tensor:
     format: Format
     path: Path
     offset: int
+    stamp: Stamp | None = field(default=None, kw_only=True)  # of the file, when its header was read
 
     @property
     def row_bytes(self) -> int:
@@ -34,11 +53,22 @@ class Tensor:
     def read(self, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
         """The packed bytes."""
         out = np.empty(self.nbytes, np.uint8) if out is None else out
-        with self.path.open("rb") as file:
+        with self.opened() as file:
             file.seek(self.offset)
             if file.readinto(out.data) != self.nbytes:
                 raise StrataError(f"{self.path} now ends inside tensor {self.name}: it changed after it was opened.")
         return out
+
+    @contextmanager
+    def opened(self) -> Iterator[BufferedReader]:
+        """Its file. What is read from it counts only if the block ends without an error."""
+        try:
+            with self.path.open("rb") as file:
+                yield file
+                if self.stamp not in (None, Stamp.of(file.fileno())):
+                    raise StrataError(f"{self.path} changed while it was in use. Run again.")
+        except OSError as error:
+            raise StrataError(f"Cannot read {self.name} from {self.path}: {error.strerror}.") from error
 
     def floats(self, packed: NDArray[np.uint8] | None = None) -> NDArray[np.float32]:
         """Its bytes, or others of the same shape and format, as the gguf package dequantises them."""
@@ -50,6 +80,14 @@ class Tensor:
         from gguf import GGMLQuantizationType, dequantize
 
         return dequantize(packed.reshape(-1, self.row_bytes), GGMLQuantizationType(self.format.id)).reshape(self.shape)
+
+
+def overlap(tensors: Iterable[Tensor]) -> str | None:
+    """Names two of a file's tensors that share bytes. That would let a small file ask for any amount of memory."""
+    for earlier, later in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
+        if earlier.offset + earlier.nbytes > later.offset:
+            return f"the tensors {earlier.name} and {later.name} overlap"
+    return None
 
 
 def _dequantize_q2_0(blocks: NDArray[np.uint8]) -> NDArray[np.float32]:

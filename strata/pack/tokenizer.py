@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from strata.errors import StrataError
-from strata.pack.chat import Message, render_chat
+from strata.errors import StrataError, printable
+from strata.pack import limits
+from strata.pack.chat import ChatTemplate, Message
 
 CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # values of tokenizer.ggml.token_type
 
@@ -55,10 +56,12 @@ class Tokenizer:
         self._metadata, self._path = metadata, path
         model, self._pre = self._get("model"), self._get("pre")
         if model != "gpt2":
-            raise StrataError(f"{path}: tokenizer.ggml.model is {model!r}; strata reads only 'gpt2' (byte-level BPE).")
+            raise StrataError(
+                f"{path}: tokenizer.ggml.model is {model!r:.60}; strata reads only 'gpt2' (byte-level BPE)."
+            )
         if str(self._pre) not in PRE_TOKENIZERS:
             raise StrataError(
-                f"{path}: the pre-tokenizer (tokenizer.ggml.pre) is {self._pre!r}; "
+                f"{path}: the pre-tokenizer (tokenizer.ggml.pre) is {self._pre!r:.60}; "
                 f"strata knows {', '.join(PRE_TOKENIZERS)} and does not guess."
             )
         self._tokens: list[str] = self._list("tokens", str)
@@ -71,17 +74,15 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The text as it is, with nothing added. Special tokens spelled in it count as such."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise StrataError(f"The text has half of a UTF-16 pair, {text[error.start]!a}. Remove it.") from error
         return list(self._encoder.encode(text, add_special_tokens=False).ids)
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
         """The conversation in the model's chat template, up to the start of the reply."""
-        template = self._metadata.get("tokenizer.chat_template")
-        if not isinstance(template, str):
-            raise StrataError(f"{self._path} has no chat template. Give requests as `text` or `ids` in workload.path.")
-        special = {
-            key: self._tokens[id] for key, name in _TEMPLATE_TOKENS.items() if (id := self._id(name)) is not None
-        }
-        ids, bos = self.encode(render_chat(template, messages, special)), self._id("bos")
+        ids, bos = self.encode(self._template.render(messages)), self._id("bos")
         return [bos, *ids] if self._get("add_bos_token") and bos is not None and ids[:1] != [bos] else ids
 
     def bytes_of(self, id: int) -> bytes:
@@ -94,11 +95,21 @@ class Tokenizer:
         return bytes(BYTE_OF[character] for character in token)
 
     @cached_property
+    def _template(self) -> ChatTemplate:
+        source = self._metadata.get("tokenizer.chat_template")
+        if not isinstance(source, str):
+            raise StrataError(f"{self._path} has no chat template. Give requests as `text` or `ids` in workload.path.")
+        ids = {key: self._id(name) for key, name in _TEMPLATE_TOKENS.items()}
+        return ChatTemplate(source, {key: self._tokens[id] for key, id in ids.items() if id is not None})
+
+    @cached_property
     def _encoder(self) -> Any:
         import tokenizers
 
         vocabulary = {token: id for id, token in enumerate(self._tokens)}
         merges = [merge.partition(" ")[::2] for merge in self._list("merges", str)]
+        if bad := next((pair for pair in merges if pair[0] + pair[1] not in vocabulary), None):  # the library panics
+            raise self._damaged(f"the merge of {bad!a:.80} gives no token")
         document = {
             "version": "1.0",
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[self._pre]},
@@ -108,12 +119,17 @@ class Tokenizer:
         try:
             encoder.model = tokenizers.models.BPE(vocabulary, merges)  # twice as fast as through the document
         except Exception as error:  # the library raises nothing narrower
-            raise StrataError(f"{self._path}: the tokenizer is damaged: {error}") from error
+            raise self._damaged(str(error)) from error
         whole = [
             token for token, kind in zip(self._tokens, self._types, strict=True) if kind in (CONTROL, USER_DEFINED)
         ]
+        if sum(map(len, whole)) > limits.SPECIAL_CHARACTERS:
+            raise self._damaged(f"its special tokens have over {limits.SPECIAL_CHARACTERS:,} characters in all")
         encoder.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in whole])
         return encoder
+
+    def _damaged(self, detail: str) -> StrataError:
+        return StrataError(f"{self._path}: the tokenizer is damaged: {printable(detail)}. Convert the model again.")
 
     def _get(self, key: str) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}")

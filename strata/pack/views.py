@@ -33,6 +33,20 @@ class _Rearranged(Tensor):
 
 
 @dataclass(frozen=True)
+class _Alternate(Tensor):
+    """Every other run of rows, from its offset on."""
+
+    run: int
+
+    def read(self, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        out = np.empty(self.nbytes, np.uint8) if out is None else out
+        stored = Tensor(self.name, self.shape, self.format, self.path, self.offset, stamp=self.stamp)
+        for index, target in enumerate(out.reshape(-1, self.run * self.row_bytes)):
+            stored.rows(2 * index * self.run, self.run).read(target)
+        return out
+
+
+@dataclass(frozen=True)
 class _Chosen(Tensor):
     stored: Tensor
     ids: tuple[int, ...]
@@ -51,22 +65,22 @@ def rearranged(stored: Tensor, shape: tuple[int, ...], run: int, rearrange: Rear
 def deinterleave(whole: Tensor, run: int) -> tuple[Tensor, Tensor]:
     """The two matrices that take turns in `whole`, `run` rows at a time."""
     rows, cols = whole.shape
-    return _halves(whole, (rows // 2, cols), 2 * run)
+    first, second = (
+        _Alternate(whole.name, (rows // 2, cols), whole.format, whole.path, offset, run, stamp=whole.stamp)
+        for offset in (whole.offset, whole.offset + run * whole.row_bytes)
+    )
+    return first, second
 
 
 def split_columns(whole: Tensor) -> tuple[Tensor, Tensor]:
     """The left and the right half of a matrix, each a whole number of blocks wide."""
     rows, cols = whole.shape
     assert cols % (2 * whole.format.block) == 0
-    return _halves(whole, (rows, cols // 2), 1)
+    shape, half = (rows, cols // 2), whole.row_bytes // 2
+    left = rearranged(whole, shape, 1, lambda rows: rows[:, :half])
+    return left, rearranged(whole, shape, 1, lambda rows: rows[:, half:])
 
 
 def chosen_rows(whole: Tensor, ids: NDArray[np.int32]) -> Tensor:
     shape = (len(ids), whole.shape[1])
     return _Chosen(whole.name, shape, whole.format, whole.path, whole.offset, whole, tuple(ids.tolist()))
-
-
-def _halves(whole: Tensor, shape: tuple[int, int], run: int) -> tuple[Tensor, Tensor]:
-    half = run * whole.row_bytes // 2
-    first = rearranged(whole, shape, run, lambda runs: runs[:, :half])
-    return first, rearranged(whole, shape, run, lambda runs: runs[:, half:])

@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import StrataError
+from strata.backends.shapes import MAX_EXPERTS
+from strata.errors import StrataError, printable
 from strata.pack.experts import ExpertSizes
 from strata.paths import replacing
 
 FORMAT = 1
 _MAX_BYTES = 8 << 30  # unpacked: about two million tokens of the largest model
+_MAX_HEADER_BYTES, _MAX_SLOT_BYTES = 64 << 20, 1 << 36
+_ARRAYS = (
+    "expert_bytes",
+    "slot_bytes",
+    "ranking",
+    "chunk_tokens",
+    "window_tokens",
+    "prompt_routed",
+    "routed",
+    "predicted",
+)
 
 Ids = NDArray[np.int16]  # [layers, tokens, used], best first
 
@@ -87,42 +98,48 @@ class Trace:
         try:
             with zipfile.ZipFile(path) as archive:
                 _require(sum(entry.file_size for entry in archive.infolist()) <= _MAX_BYTES, "it is too large")
-            with np.load(path, allow_pickle=False) as arrays:
-                header = json.loads(arrays["header"].tobytes())
+                _require(archive.getinfo("header.npy").file_size <= _MAX_HEADER_BYTES, "its header is too large")
+                header = json.loads(_array(archive, "header").tobytes())
                 if (found := header["format"]) != FORMAT:
-                    raise StrataError(f"{path} has format {found}, and this strata reads {FORMAT}. Upgrade strata.")
-                return _parse(header, dict(arrays))
+                    raise StrataError(
+                        f"{path} has format {found!r:.60}, and this strata reads {FORMAT}. Upgrade strata."
+                    )
+                return _parse(header, {name: _array(archive, name) for name in _ARRAYS})
+        except StrataError:
+            raise
         except OSError as error:
             raise StrataError(f"Cannot read the trace {path}: {error.strerror or error}.") from error
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            EOFError,
-            MemoryError,
-            RuntimeError,
-            zipfile.error,
-            zlib.error,
-        ) as error:
-            raise StrataError(f"{path} is not a whole trace ({error}). `trace=true` records one.") from error
+        except Exception as error:  # zipfile, its decompressors and NumPy's parser each have their own
+            reason = printable(str(error), 200)
+            raise StrataError(f"{path} is not a whole trace ({reason}). `trace=true` records one.") from error
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
+    with archive.open(f"{name}.npy") as member:
+        array: NDArray[Any] = np.lib.format.read_array(member, allow_pickle=False)
+    _require(array.dtype.kind in "iu", f"{name} is not of integers")
+    return array
 
 
 def _parse(header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Trace:
-    _require(all(array.dtype.kind in "iu" for array in arrays.values()), "it has an array that is not of integers")
     experts, (layers, _, used) = int(header["experts"]), arrays["routed"].shape
     expert_bytes, slot_bytes, ranking = (
         arrays[key].astype(np.int64) for key in ("expert_bytes", "slot_bytes", "ranking")
     )
     _require(expert_bytes.shape == slot_bytes.shape == (layers,) and 0 < used <= experts, "its sizes disagree")
+    _require(experts <= MAX_EXPERTS and slot_bytes.max() <= _MAX_SLOT_BYTES, "its model is larger than any")
     _require(bool(expert_bytes.min() > 0 and (slot_bytes >= expert_bytes).all()), "an expert has no size")
     _require(ranking.shape == (layers * experts,), "its ranking has the wrong length")
     _require(np.array_equal(np.sort(ranking), np.arange(ranking.size)), "its ranking is no order of the experts")
 
     def passes(key: str, widths: NDArray[np.int32], least: int = 0) -> list[Ids]:
         ids = arrays[key]
-        _require(ids.shape == (layers, widths.sum(), used) and widths.min(initial=1) > 0, f"{key} has the wrong shape")
+        _require(
+            ids.shape == (layers, sum(widths.tolist()), used) and widths.min(initial=1) > 0,
+            f"{key} has the wrong shape",
+        )
         _require(least <= ids.min(initial=0) and ids.max(initial=0) < experts, f"{key} names an unknown expert")
-        return np.split(ids, np.cumsum(widths), axis=1)[:-1]
+        return np.split(ids.astype(np.int16, copy=False), np.cumsum(widths), axis=1)[:-1]
 
     widths = arrays["window_tokens"]
     by_kind = {
@@ -136,10 +153,18 @@ def _parse(header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Trace:
         _require(0 <= entry["windows"] <= entry["decode_tokens"] and entry["chunks"] >= 0, "its counts disagree")
         own = {kind: all[taken[kind] : taken[kind] + entry[kind]] for kind, all in by_kind.items()}
         taken = {kind: count + entry[kind] for kind, count in taken.items()}
+        _require(entry["decode_tokens"] <= sum(ids.shape[1] for ids in own["windows"]), "its counts disagree")
         facts = str(entry["name"]), int(entry["seed"]), int(entry["decode_tokens"]), bool(entry["measured"])
         requests.append(TracedRequest(own["chunks"], own["windows"], own["predictions"], *facts))
     _require(taken == {kind: len(all) for kind, all in by_kind.items()}, "its requests and its windows disagree")
+    _require(_is_finite(header["run"]), "its account of its run has a number out of range")
     return Trace(ExpertSizes(experts, used, expert_bytes, slot_bytes), ranking, requests, dict(header["run"]))
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_finite, value.values()))
+    return not isinstance(value, int | float) or abs(value) < 2**63
 
 
 def _require(condition: bool, problem: str) -> None:

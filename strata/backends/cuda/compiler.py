@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.modules import OPTIONS, Module
 from strata.backends.steps import packed
+from strata.errors import StrataError
 
 
 @functools.cache
@@ -20,7 +21,14 @@ def _compiled(module: Module) -> Any:
 
 @functools.cache
 def kernel(module: Module, name: str) -> Any:
-    return _compiled(module).get_function(name)
+    try:
+        return _compiled(module).get_function(name)
+    except OSError as error:
+        if error.errno is None:  # a library that did not load, which the probe explains
+            raise
+        raise StrataError(
+            f"CuPy cannot keep its compiled kernels: {error}. Make room, or choose another folder with CUPY_CACHE_DIR."
+        ) from error
 
 
 @functools.lru_cache(16, typed=True)  # the launches of one step share their arguments

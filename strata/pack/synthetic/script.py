@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from strata.pack import limits
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 
@@ -51,13 +52,15 @@ def script_of(pack: Pack) -> Script:
         raise _damaged(pack)
     if version > VERSION:
         raise pack.error(f"it is synthetic model {version}, and this strata knows up to {VERSION}. Upgrade strata.")
+    if SPELLINGS * topics * steps > limits.VOCABULARY or topics >= pack.count("embedding_length"):
+        raise _damaged(pack)
     return Script(topics, steps)
 
 
 def stored_profile(pack: Pack, shape: tuple[int, int]) -> Profile:
     try:
         return Profile(np.array(pack.metadata[f"{_PREFIX}profile"], np.int64).reshape(shape))
-    except (KeyError, ValueError) as error:
+    except (KeyError, ValueError, OverflowError) as error:
         raise _damaged(pack) from error
 
 

@@ -1,12 +1,10 @@
 """Writes the synthetic model, once, into the cache."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from strata.errors import StrataError
 from strata.pack.synthetic.container import write_gguf
 from strata.pack.synthetic.geometry import (
     ATTENTION_INTERVAL,
@@ -22,7 +20,7 @@ from strata.pack.synthetic.routing import start_profile
 from strata.pack.synthetic.script import SPELLINGS, VERSION, Script, own_metadata
 from strata.pack.synthetic.tensors import NGRAM_LAYER, plan_tensors
 from strata.pack.tokenizer import BYTE_OF, CONTROL, UNUSED
-from strata.paths import cached
+from strata.paths import cached, require_room
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEXT_TOKENS = [*BYTE_OF, "ĠĠ"]  # llama.cpp wants at least one merge
@@ -44,12 +42,8 @@ def write_model(path: Path, geometry: Geometry, mix: str) -> None:
     ngram_sizes = geometry.ngram_rows + 1 + 2 * np.arange(NGRAM_HEADS, dtype=np.uint64)
     tensors = list(plan_tensors(geometry, MIXES[mix], script, int(ngram_sizes.sum())))
 
-    needed, free = sum(tensor.nbytes for tensor in tensors) + _SPARE_BYTES, shutil.disk_usage(path.parent).free
-    if needed > free:
-        raise StrataError(
-            f"The synthetic model needs {needed / 1e9:.1f} GB, and {path.parent} has {free / 1e9:.1f} GB free. "
-            "Make room, or choose another disk with STRATA_CACHE_DIR."
-        )
+    needed = sum(tensor.nbytes for tensor in tensors) + _SPARE_BYTES
+    require_room(path.parent, needed, "The synthetic model")
     own = _geometry_metadata(geometry) | {
         "ple.head_vocab_sizes": ngram_sizes,
         "ple.head_offsets": ngram_sizes.cumsum() - ngram_sizes,

@@ -1,0 +1,30 @@
+"""The most that a model's files may ask for. docs/models.md lists these beside what real files need."""
+
+HEADER_BYTES = 128 << 20  # of a GGUF or safetensors file, or a checkpoint's JSON
+KEYS = TENSORS = 1 << 16
+ARRAY_ITEMS = 1 << 22  # in all of a file's metadata
+NAME_BYTES = 256
+
+VOCABULARY = 1 << 20  # or the rows of any other matrix
+SPECIAL_CHARACTERS = 1 << 20
+ROW_LENGTH = 1 << 16
+
+# The kernels count in 32 bits, and size buffers and GPU grids by these. Tensor shapes follow from them.
+_COUNTS = {
+    "block_count": 1024,
+    "attention.head_count": 256,
+    "attention.indexer.head_count": 32,
+    "attention.indexer.top_k": 1 << 16,
+    "ssm.group_count": 256,
+    "ssm.time_step_rank": 256,
+    "ssm.conv_kernel": 16,
+    "hyper_connection.count": 16,
+    "ple.conv_kernel": 16,
+    "ple.ngram_size": 8,
+    "ple.heads_per_ngram": 64,
+}
+
+
+def most(key: str) -> int:
+    """For a count among the architecture's own keys."""
+    return _COUNTS.get(key, 2**31 - 1)

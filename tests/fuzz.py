@@ -1,0 +1,342 @@
+"""Damages each kind of input that strata reads, and takes it as far as it will go, under a memory and a time cap.
+
+A case passes if it works or raises a StrataError of one short line. Its seed alone decides it.
+
+python -m tests.fuzz gguf|head|checkpoint|profile|trace|protocol [--cases 1000] [--first 0]
+"""
+
+import argparse
+import contextlib
+import copy
+import faulthandler
+import io
+import json
+import logging
+import resource
+import shutil
+import signal
+import struct
+import sys
+import tempfile
+import traceback
+import zipfile
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from benchmarks.random_model import CHAT_TEMPLATE, Shape, metadata_of
+from strata.backends.native import load_library, supported_simd
+from strata.engine.engine import Engine
+from strata.engine.loading import Policies
+from strata.engine.machine import Machine
+from strata.engine.plan import resolve
+from strata.engine.protocol import Parser
+from strata.engine.sampling import Sampler
+from strata.engine.server import Server
+from strata.engine.settings import Settings, Wishes
+from strata.engine.speculator import head_for
+from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.convert import convert
+from strata.pack.experts import ExpertSizes
+from strata.pack.pack import Pack
+from strata.pack.profile import Profile
+from strata.pack.synthetic.script import is_synthetic, script_of, stored_profile
+from strata.pack.tokenizer import TextStream
+from strata.policies.placement import Adaptive
+from strata.policies.speculation import Lookup, Mtp
+from strata.tiers.budget import Budget
+from strata.tiers.trace import Trace, TracedRequest
+from tests import converted
+from tests.odd_models import odd_model
+
+MEMORY_BYTES, SECONDS = 3 << 30, 20  # of address space; of the processor, for one case
+
+NUMBERS = [0, 1, 2, 3, 8, 16, 33, 255, 256, 1025, 2**16, 2**31 - 1, 2**31, 2**32, 2**63 - 1, 2**64 - 1, -1, -(2**63)]
+STRANGERS = [0.5, 1e-320, 1e308, float("inf"), float("nan"), True, "", "7", "a\nb\x1b[2J", "é" * 5000, [], [0], ["a"]]
+
+
+def spoiled(value, random):
+    """Usually near the value, with one part of it changed; sometimes anything at all."""
+    if random.random() < 0.1 or value in (None, [], {}):
+        return random.choice(NUMBERS + STRANGERS)
+    if isinstance(value, dict):
+        key = random.choice(list(value))
+        rest = {each: value[each] for each in value if each != key}
+        return rest if random.random() < 0.1 else value | {key: spoiled(value[key], random)}
+    if isinstance(value, list):
+        at = random.randrange(len(value))
+        items = random.choice([[], [value[at]] * 2, *[[spoiled(value[at], random)]] * 3])
+        return random.choice([value[:at], *[value[:at] + items + value[at + 1 :]] * 5])
+    if isinstance(value, str):
+        return scrambled(value.encode(), random).decode(errors="replace")
+    if isinstance(value, float):
+        return random.choice([-value, *STRANGERS[:5]])
+    return random.choice([random.choice(NUMBERS), value // 2, min(2 * value, 2**63), abs(value - 1)])
+
+
+def scrambled(data, random, within=None):
+    data = bytearray(data)
+    for _ in range(random.choice([1, 1, 2, 6])):
+        at = random.randrange(min(within or len(data), len(data)) + 1)
+        number = (random.choice(NUMBERS) % 2**64).to_bytes(8, "little")
+        new = random.choice([random.randbytes(1), number[:4], number, bytes([random.choice(b'09-. ,"{[')])])
+        data[at : at + random.choice([len(new)] * 8 + [0, len(data)])] = new
+    return bytes(data)
+
+
+@cache
+def machine():
+    return Machine()
+
+
+def decode(path, policy, prompt=None):
+    """What a run does with a file, from its header to text."""
+    model = model_of(pack := Pack(path))
+    if is_synthetic(pack):
+        script_of(pack).prompt(0, 1, 5, "text")
+        stored_profile(pack, model.experts.shape)
+    prompt = (prompt or pack.tokenizer.encode_chat([{"role": "user", "content": "the 語"}]))[:12]
+    head, ranking = head_for(policy, pack, model), np.arange(np.prod(model.experts.shape))
+    wishes = Wishes("cpu", 1, ram=Budget(50, "%"), max_context=16)
+    settings = resolve(wishes, model, ranking, machine(), head).settings
+    with Engine(model, settings, ranking, Policies(speculation=policy), head) as engine:
+        text = TextStream(pack.tokenizer)
+        return "".join(map(text.push, engine.generate(prompt, 3, Sampler(), 0, pack.tokenizer.end_ids)))
+
+
+@cache
+def small_models():
+    models = map(odd_model, range(24))
+    return [model for model in models if sum(len(entry.data) for entry in model.entries) < 2 << 20]
+
+
+def fuzz_gguf(random, folder):
+    model, path = copy.deepcopy(random.choice(small_models())), folder / "model.gguf"
+    if random.random() < 0.1:
+        own = {"version": 1, "topics": 32, "steps": 4, "profile": [1] * 18}
+        own[key] = spoiled(own[key := random.choice(list(own))], random)
+        model.metadata |= {f"strata.synthetic.{key}": value for key, value in own.items()}
+    for _ in range(random.choice([0, 1, 1, 2])):
+        key = random.choice(
+            [*model.metadata, *(key for key in model.metadata if key.startswith("tokenizer")), *_ABSENT]
+        )
+        key = key.format(model.metadata["general.architecture"])
+        model.metadata[key] = spoiled(model.metadata.get(key, 2), random)
+    entry, harm = random.choice(model.entries), random.randrange(12)
+    if harm == 0:
+        entry.shape = random.choice([entry.shape[::-1], [1, *entry.shape], [int(np.prod(entry.shape))], []])
+    elif harm == 1:
+        entry.shape[random.randrange(len(entry.shape))] = random.choice(NUMBERS) % 2**64
+    elif harm == 2:
+        entry.type_id = random.randrange(45)
+    elif harm == 3:
+        entry.offset = random.choice(NUMBERS) % 2**64
+    elif harm == 4:
+        entry.data = random.randbytes(len(entry.data))
+    elif harm == 5:
+        model.entries.remove(entry)
+    whole = model.write(path).read_bytes()
+    if harm in (6, 7):
+        path.write_bytes(scrambled(whole, random, len(model.header())))
+    decode(path, Mtp(3, optional=True))
+
+
+_ABSENT = [
+    *("general.alignment", "general.type", "split.count", "split.no", "tokenizer.ggml.add_bos_token"),
+    *("{}.attention.recurrent_layers", "{}.attention.scale", "{}.rope.freq_base", "{}.rope.scaling.type"),
+]
+
+
+def fuzz_head(random, folder):
+    oracle = converted.tiny_head("qwen4exp", random.choice(["sidecar", "packed", "folder"]))
+    path = damaged = folder / oracle.path.name
+    if oracle.path.is_dir():
+        shutil.copytree(oracle.path, path, dirs_exist_ok=True)
+        (path / "draft_vocab.bin").write_bytes(np.arange(5, 50, dtype="<i4").tobytes())
+        damaged = path / random.choice(["dense.txt", "dense.txt", "dense.txt", "draft_vocab.bin", "experts.bin"])
+        data = damaged.read_bytes()
+        if damaged.name == "dense.txt" and random.random() < 0.7:
+            words = data.split(b" ")
+            words[random.randrange(len(words))] = str(random.choice(NUMBERS)).encode()
+            data = b" ".join(words)
+        else:
+            data = scrambled(data, random)
+    else:
+        data = scrambled(
+            oracle.path.read_bytes(), random, min(each.offset for each in Pack(oracle.path).tensors.values())
+        )
+    damaged.write_bytes(data)
+    decode(oracle.model, Mtp(3, path=str(path)), [1, 2, 3])
+
+
+def checkpoint_parts(width=32, inner=32, experts=2):
+    """The JSON files of a one-layer Granite checkpoint, with safetensors' header under that file's name."""
+    tokens, layer = metadata_of(Shape())["tokenizer.ggml.tokens"], "model.layers.0"
+    shapes = {
+        "model.embed_tokens": [len(tokens), width],
+        **{f"{layer}.self_attn.{name}_proj": [width, width] for name in "qkvo"},
+        **{f"{layer}.{name}_layernorm": [width] for name in ("input", "post_attention")},
+        f"{layer}.block_sparse_moe.router.layer": [experts, width],
+        f"{layer}.block_sparse_moe.input_linear": [experts, 2 * inner, width],
+        f"{layer}.block_sparse_moe.output_linear": [experts, width, inner],
+        "model.norm": [width],
+    }
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * int(np.prod(shape))
+        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    counts = {"hidden_size": width, "intermediate_size": inner, "num_local_experts": experts, "vocab_size": len(tokens)}
+    counts |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 1}
+    scales = ["rope_theta", "rms_norm_eps", "attention_multiplier", "embedding_multiplier", "residual_multiplier"]
+    return {
+        "model.safetensors": header,
+        "config.json": {"model_type": "granitemoe", "max_position_embeddings": 4096, "eos_token_id": 0}
+        | counts
+        | dict.fromkeys([*scales, "logits_scaling"], 1.5),
+        "tokenizer.json": {
+            "model": {"vocab": {token: id for id, token in enumerate(tokens)}, "merges": [["t", "h"], ["th", "e"]]},
+            "added_tokens": [{"id": 0, "content": tokens[0], "special": True}],
+            "pre_tokenizer": {"type": "ByteLevel"},
+        },
+        "tokenizer_config.json": {"eos_token": tokens[0], "chat_template": CHAT_TEMPLATE},
+    }, np.random.default_rng(0).standard_normal(end // 4, np.float32).tobytes()
+
+
+def write_checkpoint(folder, parts, weights):
+    folder.mkdir(exist_ok=True)
+    for name, document in parts.items():
+        text = json.dumps(document).encode()
+        (folder / name).write_bytes(text if name.endswith(".json") else struct.pack("<Q", len(text)) + text + weights)
+    return folder
+
+
+def fuzz_checkpoint(random, folder):
+    parts, weights = checkpoint_parts()
+    name, by_bytes = random.choice(list(parts)), random.random() < 0.25
+    folder = write_checkpoint(
+        folder / "checkpoint", parts if by_bytes else parts | {name: spoiled(parts[name], random)}, weights
+    )
+    if by_bytes:
+        (folder / name).write_bytes(scrambled((folder / name).read_bytes(), random, 1500))
+    convert(folder, folder.with_suffix(".gguf"))
+    decode(folder.with_suffix(".gguf"), Lookup(3), [1, 2, 3])
+
+
+def fuzz_profile(random, folder):
+    document = {"format": 1, "counts": [[5, 0, 7], [1, 9, 2]]}
+    ranked = b"STRP" + struct.pack("<5I6H", 1, 2, 3, 0, 3, 0, 1, 1, 2, 1, 0)
+    damaged = scrambled(random.choice([json.dumps(document).encode(), ranked]), random)
+    (path := folder / "profile").write_bytes(random.choice([damaged, json.dumps(spoiled(document, random)).encode()]))
+    profile = Profile.load(path, (2, 3))
+    assert sorted(profile.ranking()) == [*range(6)]
+    assert profile.blended(np.ones((2, 3), np.int64)).counts.min() >= 0
+
+
+def fuzz_trace(random, folder):
+    from strata.engine.replay.player import Player
+    from strata.runner.arm.replaying import open_trace, plan_replay
+    from tests.test_replay import RUN
+
+    passes = [*np.random.default_rng(0).random((6, 2, 2, 8)).argsort()[..., :3].astype(np.int16)]
+    request = TracedRequest(passes[:2], passes[2:], passes[2:], "request", 0, 8, True)
+    sizes, path = ExpertSizes(8, 3, np.array([10, 20]), np.array([10, 20])), folder / "run.trace.npz"
+    Trace(sizes, np.arange(16), [request, request], RUN).save(path)
+    arrays, harm = dict(np.load(path)), random.randrange(5)
+    key = random.choice([key for key in arrays if key != "header"])
+    if harm < 2:
+        header = spoiled(json.loads(arrays["header"].tobytes()), random)
+        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    elif harm == 2:
+        with contextlib.suppress(ValueError, OverflowError):  # a ragged list is no array
+            arrays[key] = np.array(
+                spoiled(arrays[key].tolist(), random), random.choice([None, None, np.uint64, np.int8])
+            )
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            np.save(member := io.BytesIO(), array)
+            data = member.getvalue()
+            archive.writestr(f"{name}.npy", scrambled(data, random, 100) if (harm, name) == (3, key) else data)
+    if harm == 4:
+        path.write_bytes(scrambled(path.read_bytes(), random))
+
+    trace = open_trace(path, None)
+    player = Player(trace, plan_replay(trace, Wishes()).settings, Policies(Adaptive(ram_moves=2)))
+    for request in trace.requests:
+        player.prompt(request)
+        assert all(np.isfinite(seconds) for seconds in player.windows(request))
+
+
+_KEYS = "temperature top_p top_k min_p penalty_last_n penalty_repeat penalty_freq penalty_present seed ckpt spec_min_p"
+
+
+def fuzz_protocol(random, folder):
+    """Each line gets one last word, and a good request after them is answered."""
+
+    def line():
+        keys = [f"{key}={spoiled(random.choice([1, 0.5]), random)}" for key in random.sample(_KEYS.split(), 2)]
+        words = ["GEN", 3, "temperature=0.9", "penalty_last_n=4", *keys[: random.randrange(3)], "1,2,258"]
+        words = spoiled(words, random) if random.random() < 0.4 else words
+        text = " ".join(map(str, words if isinstance(words, list) else [words])).encode()
+        return (scrambled(text, random) if random.random() < 0.3 else text).replace(b"\n", b" ") + b"\n"
+
+    model = model_of(Pack(small_models()[0].write(folder / "model.gguf")))
+    settings, replies = Settings("cpu", 1, supported_simd()[0], max_context=32, prompt_cache=True), io.BytesIO()
+    requests = io.BytesIO(b"".join(line() for _ in range(10)) + b"GEN 2 1,2\n")
+    with Engine(model, settings, np.arange(np.prod(model.experts.shape)), Policies(speculation=Lookup(3))) as engine:
+        try:
+            Server(engine, settings, (), replies).serve(Parser(model.vocabulary, 32, Sampler()), requests, {})
+        except StrataError as error:
+            raise AssertionError("the server ended") from error
+    endings = [each.split()[:2] for each in replies.getvalue().splitlines() if each.startswith((b"DONE", b"ERR"))]
+    assert len(endings) == 11 and endings[-1] == [b"DONE", b"2"]
+
+
+TARGETS = {name.removeprefix("fuzz_"): target for name, target in dict(globals()).items() if name.startswith("fuzz_")}
+
+
+def run_case(target, seed, folder):
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    try:
+        target(Random(seed), folder)
+    except StrataError as error:
+        assert str(error).isprintable() and len(str(error)) < 1500, ascii(str(error))[:300]
+        return "refused"
+    return "worked"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    arguments = parser.parse_args()
+    load_library(supported_simd()[0])  # the compiler would inherit the cap
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)
+    logging.disable()
+
+    outcomes, faults = {name: Counter() for name in arguments.targets}, set()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, counts in outcomes.items():
+            for seed in range(arguments.first, arguments.first + arguments.cases):
+                print(f"\r{name} {seed}", end=" ", file=sys.stderr, flush=True)  # a crash leaves its seed last
+                try:
+                    counts[run_case(TARGETS[name], seed, Path(folder))] += 1
+                except BaseException as error:  # a panic in Rust is no Exception
+                    if isinstance(error, KeyboardInterrupt):
+                        raise
+                    counts["failed"] += 1
+                    if (place := traceback.extract_tb(error.__traceback__)[-1][:2]) not in faults:
+                        faults.add(place)
+                        traceback.print_exc(-4)
+    print(json.dumps(outcomes))
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Runs odd models through the CPU kernels, the pool, the file tier and lookahead's thread under a sanitizer.
+
+python -m tests.sanitize address|thread [--models 200] [--first 0] [--simd avx2]
+"""
+
+import argparse
+import ctypes
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from strata.backends import native
+from strata.backends.memory import Memory
+from strata.backends.shapes import KvOptions, has_sparse_attention
+from strata.backends.workspace import Buffer, Workspace
+from strata.engine.engine import Engine
+from strata.engine.loading import Policies
+from strata.engine.sampling import Sampler
+from strata.engine.settings import Settings
+from strata.engine.speculator import head_for
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.policies.lookahead import Always, Foresight, Never
+from strata.policies.placement import Adaptive
+from strata.policies.speculation import Lookup, Mtp
+from strata.tiers.budget import Budget
+from tests.odd_models import odd_model
+
+SANITIZERS = {
+    "address": ("libasan.so", ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]),
+    "thread": ("libtsan.so", ["-fsanitize=thread"]),
+}
+
+
+def runtime_of(sanitizer):
+    """Its library, or None if the compiler has none."""
+    found = subprocess.check_output(["cc", f"-print-file-name={SANITIZERS[sanitizer][0]}"], text=True).strip()
+    return found if Path(found).is_file() else None
+
+
+def sanitized(sanitizer, *arguments, **options):
+    """Runs this module again with the sanitizer's library, which has to load before all others."""
+    environment = os.environ | {
+        "LD_PRELOAD": runtime_of(sanitizer),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python's own would drown ours
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-m", "tests.sanitize", sanitizer, "--inside", *arguments]
+    # Older sanitizers do not know the address ranges that newer kernels draw from. Containers may forbid this.
+    unrandomised = ["setarch", platform.machine(), "-R"]
+    if shutil.which("setarch") and not subprocess.run([*unrandomised, "true"], capture_output=True).returncode:
+        command = unrandomised + command
+    return subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], **options)
+
+
+def fence_buffers(short_by=0):
+    """The sanitizer guards only what malloc gives, so each buffer becomes a block of exactly its size."""
+    libc, close = ctypes.CDLL(None), Memory.close
+
+    def allocate(memory, count, *_, **__):
+        address = ctypes.c_void_p()
+        assert libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(4096), ctypes.c_size_t(count)) == 0
+        vars(memory).setdefault("fenced", []).append(address)
+        return ctypes.memset(address, 0, count)
+
+    def free(memory):
+        close(memory)
+        for address in vars(memory).pop("fenced", []):
+            libc.free(address)
+
+    Memory.allocate_ram = Memory.allocate_mapped = Memory.allocate_vram = allocate
+    Memory.close = free
+    Workspace.take = lambda self, rows, width: Buffer(self._allocate(4 * rows * width - short_by), rows, width)
+
+
+def exercise(path, seed, simd):
+    """Two requests under random settings, the second up to the context's last position."""
+    random, pack = Random(seed), Pack(path)
+    pick, model = random.choice, model_of(pack)
+    vram, ram = pick([(0, 100), (0, 0), (20, 40), (20, 40)])
+    context = pick([23, 75, 110])
+    settings = Settings(
+        "cpu",
+        pick([2, 3, 5]),
+        simd,
+        Budget(vram, "%"),
+        Budget(ram, "%"),
+        chunk=pick([7, 33, 70, 70]),
+        skip_rank=pick([0, 0, model.experts.used - 1]),
+        max_context=context,
+        kv=KvOptions(pick(["f16", "int8"]), pick([None, 32]) if has_sparse_attention(model.network) else None),
+        prompt_cache=pick([False, True]),
+        file_io=pick(["direct", "direct", "mmap"]),
+        adapt_async=pick([False, True]),
+    )
+    drafting = Mtp if pack.count("block_count") > 2 else Lookup
+    lookahead = pick([Never(), Always(), Always("cpu"), Always("cpu"), Foresight()])
+    policies = Policies(Adaptive(ram_moves=4), lookahead, drafting(pick([2, 5, 8])))
+    ranking = random.sample(range(experts := model.experts.layers * model.experts.experts), experts)
+    prompt = [random.randrange(model.vocabulary) for _ in range(9)] * context
+    with Engine(model, settings, np.array(ranking), policies, head_for(policies.speculation, pack, model)) as engine:
+        for length, count in [(pick([1, 4, 9]), 6), (context - 6, 6)]:
+            assert len(list(engine.generate(prompt[:length], count, Sampler(), seed))) == count
+        engine.position = 0
+        engine.window(prompt[:8])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sanitizer", choices=SANITIZERS)
+    parser.add_argument("--models", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--simd", default=native.supported_simd()[0])
+    parser.add_argument("--optimise", default="1", help="the level; 0 compiles fastest")
+    parser.add_argument("--short-by", type=int, default=0, help="bytes that buffers lack, to see the sanitizer object")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not arguments.inside:
+        sys.exit(sanitized(arguments.sanitizer, *sys.argv[2:]).returncode)
+
+    del os.environ["LD_PRELOAD"]  # not for the compiler
+    native.FLAGS += [f"-O{arguments.optimise}", "-g1", *SANITIZERS[arguments.sanitizer][1]]
+    if arguments.sanitizer == "address":
+        fence_buffers(arguments.short_by)
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(arguments.first, arguments.first + arguments.models):
+            print("seed", seed, flush=True)
+            exercise(odd_model(seed).write(Path(folder, "odd.gguf")), seed, arguments.simd)
+
+
+if __name__ == "__main__":
+    main()
