@@ -7,10 +7,9 @@ import argparse
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-from benchmarks import rates as probes
+from benchmarks.rates import file_bytes_per_s, gpu_bytes_per_s, int8_products_per_s, ram_bytes_per_s
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.runner.arm.job import Job
@@ -22,10 +21,6 @@ from strata.runner.records.results import recover_results
 
 _TIERS = {"vram": "VRAM", "ram": "RAM", "pcie": "PCIe", "file": "file"}
 _HEADER = ["arm", "measure", "tok/s", "baseline, tok/s", "ratio (95% interval)", "share of the limit", "limit"]
-
-_ram, _int8, _file, _gpu = map(
-    cache, (probes.ram_bytes_per_s, probes.int8_products_per_s, probes.file_bytes_per_s, probes.gpu_bytes_per_s)
-)
 
 
 @dataclass(frozen=True)
@@ -50,9 +45,9 @@ def decode_limit(job: Job, metrics: dict[str, float]) -> tuple[float | None, str
     if "ram_bytes_per_token" not in metrics:
         return None, "none is defined with drafts"
     sizes = {tier: metrics[f"{tier}_bytes_per_token"] for tier in _TIERS}
-    vram, pcie = _gpu() if job.settings.device == "cuda" else (0, 0)
-    ram = _ram(job.settings.threads) if sizes["ram"] or sizes["pcie"] else 0
-    rates = Rates(ram, vram, pcie, _file(Path(job.model_path)) if sizes["file"] else 0)
+    vram, pcie = gpu_bytes_per_s() if job.settings.device == "cuda" else (0, 0)
+    ram = ram_bytes_per_s(job.settings.threads) if sizes["ram"] or sizes["pcie"] else 0
+    rates = Rates(ram, vram, pcie, file_bytes_per_s(Path(job.model_path)) if sizes["file"] else 0)
     parts = (
         f"{name} {sizes[tier] / 1e6:,.0f} MB at {getattr(rates, tier) / 1e9:,.1f} GB/s"
         for tier, name in _TIERS.items()
@@ -67,12 +62,12 @@ def prompt_limit(job: Job, metrics: dict[str, float]) -> tuple[float | None, str
     if job.settings.device == "cuda":
         if not (size := (metrics["ram_experts"] + metrics["file_experts"]) * layout.expert_bytes.mean()):
             return None, "compute-bound"
-        tokens, pcie = sum(map(len, job.prompts.values())) / len(job.prompts), _gpu()[1]
+        tokens, pcie = sum(map(len, job.prompts.values())) / len(job.prompts), gpu_bytes_per_s()[1]
         return tokens * pcie / size, f"PCIe {size / 1e9:,.1f} GB a prompt at {pcie / 1e9:,.1f} GB/s"
     # The output matrix meets a prompt's last token alone.
     products = sum(math.prod(matrix.shape) for matrix in dense_matrices(model) if matrix.shape[0] != model.vocabulary)
     products += layout.used * sum(math.prod(matrix.shape) for layer in layout.matrices for matrix in layer)
-    peak = _int8(job.settings.threads)
+    peak = int8_products_per_s(job.settings.threads)
     return peak / products or None, f"compute: {products / 1e6:,.0f} M int8 products at {peak / 1e9:,.0f} G/s"
 
 

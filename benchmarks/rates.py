@@ -22,6 +22,7 @@ _READ_BYTES, _READERS, _READS = 1 << 20, 16, 16
 _TURNS = 5_000_000
 
 
+@cache
 def ram_bytes_per_s(threads: int) -> float:
     share = _RAM_BYTES // threads // mmap.PAGESIZE * mmap.PAGESIZE
     with closing(Memory()) as memory:
@@ -35,10 +36,12 @@ def ram_bytes_per_s(threads: int) -> float:
         return max(_rate(partial(read, *way), threads) for way in [(1, 0), (1, 64), (4, 0), (4, 16), (8, 0)])
 
 
+@cache
 def int8_products_per_s(threads: int) -> float:
     return _rate(lambda _: int(_peaks().multiply(c_int64(_TURNS))), threads)
 
 
+@cache
 def file_bytes_per_s(path: Path) -> float:
     """Direct reads at random places, many at once."""
     blocks, buffers = max(1, path.stat().st_size // _READ_BYTES), [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
@@ -53,6 +56,7 @@ def file_bytes_per_s(path: Path) -> float:
         os.close(file)
 
 
+@cache
 def gpu_bytes_per_s() -> tuple[float, float]:
     """Of VRAM, from a copy's reads and writes together; and from pinned RAM to VRAM."""
     import cupy

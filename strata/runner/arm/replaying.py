@@ -1,6 +1,6 @@
 """`engine=replay`: an arm that plays a trace to its policies."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from strata.engine.plan import Plan, skip_rank
 from strata.engine.replay.player import Player
 from strata.engine.replay.rates import Rates
-from strata.engine.settings import Given, Settings, Wishes
+from strata.engine.settings import Settings, Wishes
 from strata.errors import StrataError
 from strata.pack.profile import Profile
 from strata.runner.arm.job import Job, check_unchanged, make_policies
@@ -48,7 +48,7 @@ def plan_replay(trace: Trace, wishes: Wishes) -> Plan:
         ram=wishes.ram or ram,
         pin_mode="none",
         skip_rank=skip_rank(wishes.skip, trace.sizes.used),
-        **{field.name: getattr(wishes, field.name) for field in fields(Given)},
+        **wishes.given(),
     )
     return Plan(replace(settings, vram_cache=0), trace.sizes, trace.ranking, {})
 

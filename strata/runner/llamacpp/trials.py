@@ -12,7 +12,7 @@ from strata.errors import StrataError
 from strata.paths import cached
 from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import Build
-from strata.runner.llamacpp.completion import ask
+from strata.runner.llamacpp.completion import Answer, ask
 from strata.runner.llamacpp.flags import BATCH, CACHE, Flags, batch_sizes, words
 from strata.runner.llamacpp.server import Server
 from strata.runner.method.gpu_readings import used_mib
@@ -104,7 +104,7 @@ def _speed(server: Server, job: Job) -> float:
     prompts = sorted(job.prompts.values(), key=len, reverse=True)
     most = 1 if job.is_prompt_only else max(2, min(_TOKENS, job.settings.max_context - len(prompts[0])))
     ask(server, job, prompts[0], 0, min(most, _FIRST_TOKENS))
-    answers, start = [], time.monotonic()
+    answers, start = list[Answer](), time.monotonic()
     while len(answers) < _PASSES and time.monotonic() - start < _ENOUGH_S:
         # Another prompt each time, or an expert cache would hold just what comes next.
         answers.append(ask(server, job, prompts[(len(answers) + 1) % len(prompts)], 0, most))
