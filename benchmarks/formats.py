@@ -1,54 +1,75 @@
-"""How fast the CPU kernels multiply each format, in billions of weights per second. Best of several passes."""
+"""How fast the CPU kernels are, on random weights. Each figure is the best of several passes."""
 
 import argparse
-import time
 from contextlib import closing
 
 import numpy as np
 
 from strata.backends.host import Host
-from strata.backends.memory import Memory, address_of, bytes_at
+from strata.backends.memory import Memory, address_of
 from strata.backends.native import supported_simd
-from strata.backends.steps import Matmul, Matrix
-from strata.pack.formats import FORMATS, Format, by_name
+from strata.backends.pool_rate import best_pass_s, matrix_at, random_weights
+from strata.backends.steps import Experts, Matmul
+from strata.pack.formats import FORMATS, by_name
+
+WIDTH, INNER = 2560, 640  # of Flash-Next's experts
+MIXES = ["IQ3_S/IQ4_NL", "IQ2_S/Q2_0", "IQ2_XXS/Q2_0", "IQ1_M/Q2_0", "Q8_0/Q8_0"]
+CACHED_ROWS = 1280  # fit most last-level caches
 
 
-def weights_per_s(host: Host, format: Format, rows: int, cols: int, tokens: int, seconds: float) -> float:
+def cached_weights_per_s(host: Host, weights: int, name: str, tokens: int, options: argparse.Namespace) -> float:
+    x = np.random.default_rng(0).standard_normal((tokens, WIDTH), np.float32)
+    y = np.empty((tokens, CACHED_ROWS), np.float32)
+    step = Matmul.of([(matrix_at(weights, by_name(name), CACHED_ROWS, WIDTH), address_of(y))], address_of(x), tokens)
+    return CACHED_ROWS * WIDTH / best_pass_s(host, host.calls([step]), options.seconds)
+
+
+def expert_bytes_per_s(host: Host, weights: int, mix: str, tokens: int, options: argparse.Namespace) -> float:
+    """A pass reads each expert once, a few to a layer, in random order. All tokens route alike."""
+    first, last = map(by_name, mix.split("/"))
+    shapes = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
+    ends = np.cumsum([0, *(shape.rows * shape.row_bytes for shape in shapes)]).tolist()
+    layers = min(1024, (options.mib << 20) // ends[-1]) // options.experts
+    count = layers * options.experts
+    parts = tuple(shape._replace(data=weights + count * end) for shape, end in zip(shapes, ends, strict=False))
+
     random = np.random.default_rng(0)
-    x, y = random.standard_normal((tokens, cols), np.float32), np.empty((tokens, rows), np.float32)
-    size = rows * format.bytes_of(cols)
-    with closing(Memory()) as memory:
-        weights = Matrix(memory.allocate_ram(size), format.id, rows, cols, format.bytes_of(cols))
-        # Whichever bytes are scales, these make them finite and keep them clear of the slow subnormals.
-        bytes_at(weights.data, size)[:] = random.integers(0x20, 0x78, size, np.uint8)
-        calls = host.calls([Matmul.of([(weights, address_of(y))], address_of(x), tokens)])
-        best, end = float("inf"), time.perf_counter() + seconds
-        while (start := time.perf_counter()) < end:
-            host.replay(calls)
-            best = min(best, time.perf_counter() - start)
-    return rows * cols / best
+    ids = random.permutation(count).astype(np.int32).reshape(layers, 1, -1).repeat(tokens, axis=1)
+    x, y = random.standard_normal((tokens, WIDTH), np.float32), np.empty((ids[0].size, WIDTH), np.float32)
+    steps = [
+        Experts(parts, address_of(x), address_of(routed), address_of(y), tokens, count, options.experts, layer=0)
+        for routed in ids
+    ]
+    return count * ends[-1] / best_pass_s(host, host.calls(steps), options.seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", type=by_name, default=list(FORMATS.values()))
-    parser.add_argument("--simd", choices=supported_simd(), default=supported_simd()[0])
+    parser.add_argument("formats", nargs="*", help="for experts, that of gate and up, a slash, and that of down")
+    parser.add_argument("--cached", action="store_true", help="one matrix in cache, instead of experts in RAM")
+    parser.add_argument("--simd", nargs="+", choices=supported_simd(), default=supported_simd()[:-1] or ["portable"])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rows", type=int, default=1280, help="the default fits most last-level caches")
-    parser.add_argument("--cols", type=int, default=2560)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16])
-    parser.add_argument("--seconds", type=float, default=0.2, help="for each figure")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--experts", type=int, default=3, help="in each layer")
+    parser.add_argument("--mib", type=int, default=1024, help="of experts in all: more than the caches hold")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each figure")
     options = parser.parse_args()
 
-    print(f"{'tokens':8}" + "".join(f"{tokens:8}" for tokens in options.tokens))
-    with closing(Host(options.threads, options.simd)) as host:
-        for format in options.formats:
-            if options.cols % format.block == 0:
-                rates = [
-                    weights_per_s(host, format, options.rows, options.cols, tokens, options.seconds)
-                    for tokens in options.tokens
-                ]
-                print(f"{format.name:8}" + "".join(f"{rate / 1e9:8.1f}" for rate in rates))
+    if options.cached:
+        rate, unit, size = cached_weights_per_s, "billions of weights per second", 16 << 20
+        names = options.formats or [format.name for format in FORMATS.values()]
+    else:
+        rate, unit, size = expert_bytes_per_s, "GB/s of experts", options.mib << 20
+        names = options.formats or MIXES
+    with closing(Memory()) as memory:
+        weights = random_weights(memory, size)
+        for simd in options.simd:
+            print(f"{simd}, {options.threads} threads, {unit}")
+            print(f"{'tokens':14}" + "".join(f"{tokens:8}" for tokens in options.tokens))
+            with closing(Host(options.threads, simd)) as host:
+                for name in names:
+                    rates = [rate(host, weights, name, tokens, options) for tokens in options.tokens]
+                    print(f"{name:14}" + "".join(f"{each / 1e9:8.1f}" for each in rates))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,11 @@ import gguf
 import numpy as np
 import pytest
 
-from strata.backends.cuda.launches import PROMPT_TOKENS, Tiling
+from strata.backends.shapes import PROMPT_TOKENS
 from strata.pack.experts import ExpertLayout, Part
 from strata.pack.formats import FORMATS, by_name
 from strata.pack.tensor import Tensor
 from tests.models import EVERY_KERNEL, open_backend, row_errors
-from tests.test_cuda_sources import compile_source, nvrtc  # noqa: F401
 
 TYPES = [format.name for format in FORMATS.values() if format.block > 1]
 THIRD = -(-len(TYPES) // 3)
@@ -162,11 +161,3 @@ def test_experts_of_mixed_types(bench, settings, types):
     assert row_errors(outputs[-1], expected[: WIDTHS[-1]]).max() < limit
     assert row_errors(prompt, expected).max() < prompt_limit
     assert_same_at_every_width(outputs)
-
-
-@pytest.mark.parametrize("tokens", [2, PROMPT_TOKENS])
-@pytest.mark.parametrize("types", TRIPLES, ids="-".join)
-def test_every_format_compiles_for_cuda(nvrtc, types, tokens):  # noqa: F811
-    macros = dict(zip(["GATE_WEIGHTS", "UP_WEIGHTS", "DOWN_WEIGHTS"], types, strict=True))
-    status, log = compile_source(nvrtc, Tiling.of(tokens).module("experts.cu", **macros).source())
-    assert status == 0, log

@@ -42,7 +42,7 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
 
 
 def test_the_pools_rate_is_measured():
-    assert 0 < pool_bytes_per_s(2, native.supported_simd()[0]) < float("inf")
+    assert 0 < pool_bytes_per_s(2, native.supported_simd()[0], ("IQ3_S", "IQ3_S", "IQ4_NL")) < float("inf")
 
 
 @pytest.mark.parametrize("simd", supported_simd())

@@ -25,11 +25,10 @@ typedef struct {
     int row, rows;
 } Band;
 
-static int bands_of(const Experts *step, int part) { return ceil_div(step->parts[part].rows, ROWS_PER_JOB); }
-
 static Band band_of(const Work *work, int part, int job) {
-    int bands = bands_of(work->step, part), row = job % bands * ROWS_PER_JOB;
-    return (Band){&work->tasks[job / bands], row, min(ROWS_PER_JOB, work->step->parts[part].rows - row)};
+    const Matrix *m = &work->step->parts[part];
+    int rows = band_rows(m, work->step->tokens), bands = ceil_div(m->rows, rows), row = job % bands * rows;
+    return (Band){&work->tasks[job / bands], row, min(rows, m->rows - row)};
 }
 
 static Matrix matrix_of(const Work *work, const Task *task, int part) {
@@ -46,7 +45,7 @@ static void gate_and_up(const void *args, int job, int end) {
         const int32_t *entries = band.task->entries + first;
         int count = min(tile, band.task->count - first);
         Input x[MAX_TILE];
-        float gate_rows[MAX_TILE][ROWS_PER_JOB], *gates[MAX_TILE], *hidden[MAX_TILE];
+        float gate_rows[MAX_TILE][MAX_BAND], *gates[MAX_TILE], *hidden[MAX_TILE];
         for (int t = 0; t < count; t++) {
             x[t] = input_of(&work->x, entries[t] / work->step->used);
             gates[t] = gate_rows[t];
@@ -83,8 +82,8 @@ static void compute(Host *host, Work *work, const Task *tasks, int count) {
     if (!count) return;
     int64_t start = now_ns();
     work->tasks = tasks;
-    pool_for(host->pool, gate_and_up, work, count * bands_of(work->step, GATE), 1);
-    pool_for(host->pool, down, work, count * bands_of(work->step, DOWN), 1);
+    pool_for(host->pool, gate_and_up, work, count * bands_of(&work->step->parts[GATE], work->step->tokens), 1);
+    pool_for(host->pool, down, work, count * bands_of(&work->step->parts[DOWN], work->step->tokens), 1);
     host->timers->cpu_expert += now_ns() - start;
 }
 

@@ -3,7 +3,15 @@
 #include "host.h"
 #include "multiply.h"
 
-enum { ROWS_PER_JOB = 64 };
+enum { MAX_BAND = 64, WINDOW_JOB_BYTES = 16 << 10 };
+
+// The rows that make one job. A window's are few, so that threads finish together. A prompt's repay loading the inputs.
+INLINE int band_rows(const Matrix *m, int tokens) {
+    if (tokens > MAX_WINDOW) return MAX_BAND;
+    return max(LANE, min(MAX_BAND, WINDOW_JOB_BYTES / max(1, m->row_bytes) / LANE * LANE));
+}
+
+INLINE int bands_of(const Matrix *m, int tokens) { return ceil_div(m->rows, band_rows(m, tokens)); }
 
 typedef struct {
     const float *values;  // [tokens, cols]

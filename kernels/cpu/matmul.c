@@ -8,16 +8,14 @@ typedef struct {
     Inputs x;
 } Work;
 
-static int bands_of(const Matrix *m) { return ceil_div(m->rows, ROWS_PER_JOB); }
-
 static void multiply_band(const void *args, int band, int end) {
     const Work *work = args;
     const Matmul *s = work->step;
     int which = 0;
-    while (band >= bands_of(&s->weights[which])) band -= bands_of(&s->weights[which++]);
+    while (band >= bands_of(&s->weights[which], s->tokens)) band -= bands_of(&s->weights[which++], s->tokens);
     const Matrix *m = &s->weights[which];
 
-    int row = band * ROWS_PER_JOB, tile = tile_tokens(m);
+    int rows = band_rows(m, s->tokens), row = band * rows, tile = tile_tokens(m);
     for (int first = 0; first < s->tokens; first += tile) {
         Input x[MAX_TILE];
         float *y[MAX_TILE];
@@ -26,7 +24,7 @@ static void multiply_band(const void *args, int band, int end) {
             x[t] = input_of(&work->x, first + t);
             y[t] = s->y[which] + (first + t) * m->rows + row;
         }
-        multiply(m, row, min(ROWS_PER_JOB, m->rows - row), x, y, count);
+        multiply(m, row, min(rows, m->rows - row), x, y, count);
     }
 }
 
@@ -35,7 +33,7 @@ int step_matmul(Host *host, const Matmul *step) {
     if (!work.x.groups) return ENOMEM;
     if (is_block_format(step->weights[0].format)) quantize_inputs(host, &work.x, step->tokens);
     int bands = 0;
-    for (int i = 0; i < MATMUL_FANOUT; i++) bands += bands_of(&step->weights[i]);
+    for (int i = 0; i < MATMUL_FANOUT; i++) bands += bands_of(&step->weights[i], step->tokens);
     pool_for(host->pool, multiply_band, &work, bands, 1);
     return 0;
 }

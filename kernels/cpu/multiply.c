@@ -49,45 +49,52 @@ int tile_tokens(const Matrix *m) {
 }
 
 INLINE void prefetch(const uint8_t *reading, int bytes) {
-    for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(reading + PREFETCH_AHEAD + line);
+    for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(reading + PREFETCH_AHEAD + line, 0, 3);
 }
 
-INLINE void accumulate(WeightGroup w, Layout layout, int group, const Input *x, f32x8 *sums, int tokens) {
+INLINE void accumulate(WeightGroup w, Layout layout, int group, const Input *x, Floats *sums, int tokens) {
     for (int t = 0; t < tokens; t++) {
         const InputGroup *in = &x[t].groups[group];
-        f32x8 dots = __builtin_convertvector(dot_lanes(&w, in, layout.bits, layout.zero), f32x8);
+        Floats dots = to_floats((Words)dot_lanes(&w, in, layout.bits, layout.zero));
         if (layout.zero) {
-            sums[t] = fmadd(dots, w.scales * in->scales, sums[t]);
+            sums[t] = fmadd_lanes(dots, w.scales * in->scales, sums[t]);
         } else {
-            f32x8 from_offsets = w.offsets * (-1.0f / 128) * __builtin_convertvector(in->bias, f32x8);
-            sums[t] = fmadd(fmadd(dots, w.scales, from_offsets), in->scales, sums[t]);
+            Floats from_offsets = w.offsets * (-1.0f / 128) * to_floats((Words)in->bias);
+            sums[t] = fmadd_lanes(fmadd_lanes(dots, w.scales, from_offsets), in->scales, sums[t]);
         }
     }
+}
+
+// A row may end inside a group. The inputs there are zero, so the next row's blocks do as filling, or after the last, zeros.
+static __attribute__((noinline, cold)) const uint8_t *padded(const uint8_t *blocks, const uint8_t *end, uint8_t *room, int bytes) {
+    return memcpy(memset(room, 0, bytes), blocks, end - blocks);
 }
 
 // A group is unpacked once for all tokens. A stride is a group or a block, whichever is longer.
 // Only formats with blocks of 256 have indices to find.
 INLINE void multiply_blocks(int format, Unpack *unpack, Layout layout, const Matrix *m, const uint8_t *row, int rows,
                             const Input *x, float *const *y, int tokens) {
-    int stride = max(GROUP, layout.block), stride_bytes = stride / layout.block * layout.block_bytes;
-    int groups = m->cols / GROUP, rest = layout.block < GROUP ? m->cols % GROUP : 0;
+    int per_stride = max(1, layout.block / GROUP), stride_bytes = per_stride * GROUP / layout.block * layout.block_bytes;
+    int groups = ceil_div(m->cols, GROUP);
+    const uint8_t *end = m->data + m->rows * m->row_bytes;
+    uint8_t room[2 * GROUP];
     for (int r = 0; r < rows; r++, row += m->row_bytes) {
-        f32x8 sums[MAX_TILE];
-        for (int t = 0; t < tokens; t++) sums[t] = splat(0);
+        Floats sums[MAX_TILE];
+        for (int t = 0; t < tokens; t++) sums[t] = (Floats){0};
         const uint8_t *block = row;
         for (int first = 0; first < groups; first += INDEXED_AHEAD) {
             Indices indices[INDEXED_AHEAD];
             int count = min(INDEXED_AHEAD, groups - first);
-            for (int g = 0; g < count; g += 2)
-                for (int half = 0; half < 2; half++) find_indices(format, block + g / 2 * stride_bytes, half, &indices[g + half]);
-            for (int g = 0; g < count; g += stride / GROUP, block += stride_bytes) {
+            for (int g = 0, at = 0; g < count; g += per_stride, at += stride_bytes)
+                for (int half = 0; half < per_stride; half++) find_indices(format, block + at, half, &indices[g + half]);
+            for (int g = 0; g < count; g += per_stride, block += stride_bytes) {
+                if (layout.block < GROUP && end - block < stride_bytes) block = padded(block, end, room, stride_bytes);
                 prefetch(block, stride_bytes);
-                accumulate(unpack(block, 0, GROUP, &indices[g]), layout, first + g, x, sums, tokens);
-                if (stride > GROUP) accumulate(unpack(block, 1, GROUP, &indices[g + 1]), layout, first + g + 1, x, sums, tokens);
+                accumulate(unpack(block, 0, &indices[g]), layout, first + g, x, sums, tokens);
+                if (per_stride > 1) accumulate(unpack(block, 1, &indices[g + 1]), layout, first + g + 1, x, sums, tokens);
             }
         }
-        if (rest) accumulate(unpack(block, 0, rest, NULL), layout, groups, x, sums, tokens);
-        for (int t = 0; t < tokens; t++) y[t][r] = sum8(sums[t]);
+        for (int t = 0; t < tokens; t++) y[t][r] = sum8(fold_lanes(sums[t]));
     }
 }
 

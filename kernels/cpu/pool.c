@@ -1,6 +1,9 @@
 // Threads claim jobs instead of meeting at barriers, so one that sleeps or has lost its core holds
-// nobody up. A claim is a decrement of `unclaimed` that finds it positive. The batch cannot end
-// before that job does, so a late thread always reads the batch its claim belongs to.
+// nobody up. Each thread has a share of neighbouring jobs, which makes its reads one stream, and
+// then helps with the others' shares.
+//
+// A claim is a decrement of `unclaimed` that finds it positive. The batch cannot end before that
+// job is counted as finished, so a late thread always reads the batch its claim belongs to.
 #include "pool.h"
 
 #include <pthread.h>
@@ -15,39 +18,51 @@
 // Long enough to bridge the gap between two windows.
 static const int64_t SPIN_NS = 2000000;
 
-struct Pool {
+// All that a thread needs to start, in one cache line.
+typedef struct {
     alignas(64) atomic_int unclaimed;
+    int end;  // its last job, plus one
     Job *job;
     const void *args;
-    int count, grain, jobs;
+    int count, grain;
+    Pool *pool;
+    pthread_t thread;
+} Share;
 
+struct Pool {
     alignas(64) atomic_int unfinished;
 
     alignas(64) atomic_int sleepers;
     atomic_bool closing;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    int workers;
-    pthread_t *threads;
+    int threads, started;
+    Share shares[];  // the caller's first
 };
 
-static bool has_work(Pool *pool) { return pool->unclaimed > 0; }
+static bool has_work(Share *share) { return share->unclaimed > 0; }
 
-static void drain(Pool *pool) {
-    for (int left; has_work(pool) && (left = pool->unclaimed--) > 0; pool->unfinished--) {
-        int begin = (pool->jobs - left) * pool->grain;
-        pool->job(pool->args, begin, min(begin + pool->grain, pool->count));
+static void drain(Pool *pool, Share *share) {
+    int done = 0;
+    for (int left; has_work(share) && (left = share->unclaimed--) > 0; done++) {
+        int begin = (share->end - left) * share->grain;
+        share->job(share->args, begin, min(begin + share->grain, share->count));
     }
+    if (done) pool->unfinished -= done;
 }
 
-static void await_work(Pool *pool) {
+static void drain_all(Pool *pool, int own) {
+    for (int i = 0; i < pool->threads; i++) drain(pool, &pool->shares[(own + i) % pool->threads]);
+}
+
+static void await_work(Pool *pool, Share *own) {
     int64_t deadline = now_ns() + SPIN_NS;
     for (unsigned turns = 0; !relax(&turns) || now_ns() < deadline;)
-        if (has_work(pool) || pool->closing) return;
+        if (has_work(own) || pool->closing) return;
 
     pthread_mutex_lock(&pool->lock);
     pool->sleepers++;
-    if (!has_work(pool) && !pool->closing) pthread_cond_wait(&pool->wake, &pool->lock);
+    if (!has_work(own) && !pool->closing) pthread_cond_wait(&pool->wake, &pool->lock);
     pool->sleepers--;
     pthread_mutex_unlock(&pool->lock);
 }
@@ -59,10 +74,11 @@ static void wake_all(Pool *pool) {
 }
 
 static void *work(void *argument) {
-    Pool *pool = argument;
+    Share *own = argument;
+    Pool *pool = own->pool;
     while (!pool->closing) {
-        await_work(pool);
-        drain(pool);
+        await_work(pool, own);
+        drain_all(pool, own - pool->shares);
     }
     return NULL;
 }
@@ -73,39 +89,44 @@ void pool_for(Pool *pool, Job *job, const void *args, int count, int grain) {
         return;
     }
     int jobs = ceil_div(count, grain);
-    pool->job = job;
-    pool->args = args;
-    pool->count = count;
-    pool->grain = grain;
-    pool->jobs = jobs;
     pool->unfinished = jobs;
-    pool->unclaimed = jobs;
+    for (int i = 0, begin = 0; i < pool->threads; i++) {
+        Share *share = &pool->shares[i];
+        int end = begin + ceil_div(jobs - begin, pool->threads - i);
+        share->job = job, share->args = args, share->count = count, share->grain = grain, share->end = end;
+        atomic_store_explicit(&share->unclaimed, end - begin, memory_order_release);
+        begin = end;
+    }
+    // A thread that is just falling asleep may miss this batch. The others take its share.
     if (pool->sleepers) wake_all(pool);
-    drain(pool);
+    drain_all(pool, 0);
     for (unsigned turns = 0; pool->unfinished;) relax(&turns);
 }
 
 Pool *pool_open(int threads) {
-    Pool *pool = aligned_alloc(alignof(Pool), sizeof(Pool));
+    size_t bytes = sizeof(Pool) + threads * sizeof(Share);
+    Pool *pool = aligned_alloc(alignof(Pool), bytes);
     if (!pool) return NULL;
-    memset(pool, 0, sizeof *pool);
+    memset(pool, 0, bytes);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
-    pool->threads = calloc(threads, sizeof(pthread_t));
-    for (; pool->workers < threads - 1; pool->workers++)
-        if (!pool->threads || pthread_create(&pool->threads[pool->workers], NULL, work, pool)) {
+    pool->threads = threads;
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        Share *share = &pool->shares[pool->started];
+        share->pool = pool;
+        if (pthread_create(&share->thread, NULL, work, share)) {
             pool_close(pool);
             return NULL;
         }
+    }
     return pool;
 }
 
 void pool_close(Pool *pool) {
     pool->closing = true;
     wake_all(pool);
-    for (int i = 0; i < pool->workers; i++) pthread_join(pool->threads[i], NULL);
+    for (int i = 1; i < pool->started; i++) pthread_join(pool->shares[i].thread, NULL);
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
-    free(pool->threads);
     free(pool);
 }

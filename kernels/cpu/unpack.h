@@ -18,15 +18,14 @@ INLINE f32x8 widen_BF16(const uint8_t *row, int column) {
 enum { BLOCK_FORMATS(X) };
 #undef X
 
-// A group's grid indices, where they need assembling. find_indices does that well ahead of
+// A group's grid indices, in pairs of 16 bits. find_indices assembles them well ahead of
 // the unpacker: reading them straight back would stall it.
 typedef struct {
-    u16x16 sixteens[2];
+    Words pairs[2];
 } Indices;
 
 // Block formats: the group that starts a block, or with `half` = 1 the second one of a block of 256.
-// The row's end may cut it to `columns`. The inputs there are zero, so any finite weights will do.
-typedef WeightGroup Unpack(const uint8_t *block, int half, int columns, const Indices *indices);
+typedef WeightGroup Unpack(const uint8_t *block, int half, const Indices *indices);
 
 #ifdef __AVX2__
 
@@ -38,9 +37,9 @@ typedef WeightGroup Unpack(const uint8_t *block, int half, int columns, const In
 
 INLINE void find_indices(int format, const uint8_t *block, int half, Indices *found) {}
 
-INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *block, int half, int columns) {
+INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *block, int half) {
     WeightGroup w = {0};
-    for (int column = 0; column < columns; column += LANE)
+    for (int column = 0; column < GROUP; column += LANE)
         for (int j = 0; j < 4; j += 2) {
             Run run = DECODE_RUN(decode, layout, block, (unsigned)(half * GROUP + column) / 8 + j / 2);
             int lane = lane_of(column);
@@ -51,9 +50,9 @@ INLINE WeightGroup unpack_runs(Decode *decode, Layout layout, const uint8_t *blo
     return w;
 }
 
-#define X(name, id, ...)                                                                                    \
-    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, int columns, const Indices *indices) { \
-        return unpack_runs(decode_##name, (Layout){__VA_ARGS__}, block, half, columns);                     \
+#define X(name, id, ...)                                                                       \
+    INLINE WeightGroup unpack_##name(const uint8_t *block, int half, const Indices *indices) { \
+        return unpack_runs(decode_##name, (Layout){__VA_ARGS__}, block, half);                 \
     }
 BLOCK_FORMATS(X)
 #undef X

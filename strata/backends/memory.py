@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +49,11 @@ class Memory:
     def copy(self, target: int, source: int, count: int) -> None:
         """Between any two kinds of memory. The bytes have landed on return. Safe on any thread."""
         ctypes.memmove(target, source, count)
+
+    def copy_all(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """Each (target, source, bytes), in order."""
+        for copy in copies:
+            self.copy(*copy)
 
     def upload(self, target: int, array: NDArray[np.generic]) -> None:
         self.copy(target, address_of(array), array.nbytes)

@@ -1,117 +1,129 @@
-// AVX2 twins of formats/grids.h. Each lane has two runs, k = 0 and 1, and each fills two words of codes.
+// Vector twins of formats/grids.h. Each lane has two runs, k = 0 and 1, and each fills two words of codes.
 #pragma once
 #include "lanes.h"
 
 #define RUN(k) (2 * PLACE + (k))
 
-#define COUNT ((u16x16){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
-
-// The entries for the indices, of `width` bytes each, whose numbers are `which`.
-// Plain loads, because the gather instruction is slow on many processors.
-INLINE u32x8 gather(const uint32_t *grid, const void *indices, int width, u32x8 which) {
+// The entry for the first or second index of each lane's pair.
+INLINE Words gather(const uint32_t *grid, const Words *pairs, int second) {
+#if LANES == 16
+    // Seeing a full mask, GCC would not clear the target, and each gather would wait for that register's last value.
+    unsigned all = 0xffff;
+    __asm__("" : "+r"(all));
+    return (Words)_mm512_mask_i32gather_epi32((Raw){0}, all, (Raw)(second ? *pairs >> 16 : *pairs & 0xffff), grid, 4);
+#else
+    // Plain loads, because the gather instruction is slow on many processors that stop at AVX2.
     uint32_t e[8];
-    for (int lane = 0; lane < 8; lane++) {
-        const uint8_t *index = (const uint8_t *)indices + which[lane] * width;
-        e[lane] = grid[width == 1 ? *index : load_u16(index)];
-    }
-    return (u32x8){e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7]};
+    for (int lane = 0; lane < 8; lane++) e[lane] = grid[load_u16((const uint8_t *)pairs + 4 * lane + 2 * second)];
+    return (Words){e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7]};
+#endif
 }
 
-// Sixteen indices from their low bytes, and from `bits` more that start at `positions` in `tops`.
-INLINE u16x16 assemble(const uint8_t *low, u32x8 tops, u16x16 positions, int bits) {
-    u16x16 fields = (u16x16)choose(tops, (u32x8)(positions / 8 * 0x0101 + 0x0100)) * (256 >> positions % 8);
-    return (u16x16)_mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)low)) | (fields & (uint16_t)(((1 << bits) - 1) << 8));
+INLINE Words pair(Words first, Words second) { return first | second << 16; }
+
+// The byte at `index` and the next, as a pair.
+INLINE Words pair_at(Words bytes, Words index) { return choose(bytes, pair(index, index + 1) | 0x80008000); }
+
+// A pair of indices' `bits` above their low bytes, which start at a pair of `positions` in `tops`.
+INLINE Words top_bits(Words tops, Words positions, int bits) {
+    UnsignedShorts at = (UnsignedShorts)positions;
+    UnsignedShorts fields = (UnsignedShorts)choose(tops, (Words)(at / 8 * 0x0101 + 0x0100)) * (256 >> at % 8);
+    return (Words)fields & ((1 << bits) - 1) * 0x01000100;
 }
+
+// Low bytes in the order of their runs, and `bits` more for the first run at `position`, and `gap` later for the second.
+INLINE Words run_indices(const uint8_t *low, int half, Words tops, Words position, int gap, int bits) {
+    return pair_at(load(low, 16, 16, half), RUN(0)) | top_bits(tops, pair(position, position + gap), bits);
+}
+
+// Where a field starts, if every 16 bits hold four fields of 3.
+INLINE Words threes(Words index) { return index / 4 * 16 + index % 4 * 3; }
 
 INLINE void find_indices(int format, const uint8_t *block, int half, Indices *found) {
-    u16x16 *indices = found->sixteens;
-    if (format == ID_IQ2_XS) *indices = (u16x16)load_32(block + 2 + 32 * half) & 511;
-    if (format == ID_IQ2_S) *indices = assemble(block + 2 + 16 * half, each(load_u32(block + 66 + 4 * half)), 2 * COUNT, 2);
-    if (format == ID_IQ3_S)
-        for (uint16_t i = 0; i < 32; i += 16)
-            *indices++ = assemble(block + 2 + 32 * half + i, each(load_u32(block + 66 + 4 * half)), COUNT + i, 1);
-    if (format == ID_IQ1_S)
-        *indices = assemble(block + 2 + 16 * half, load_8_repeated(block + 34 + 8 * half), COUNT / 4 * 16 + COUNT % 4 * 3, 3);
-    if (format == ID_IQ1_M) *indices = assemble(block + 16 * half, load_8_repeated(block + 32 + 8 * half), 4 * COUNT, 3);
+    Words *pairs = found->pairs;
+    if (format == ID_IQ2_XXS) *pairs = pair_at(word_at(load(block + 2, 32, 32, half), 2 * PART), 4 * PART + 2 * SIDE);
+    if (format == ID_IQ2_XS) *pairs = in_lane_order(load(block + 2, 32, 32, half)) & 0x01ff01ff;
+    if (format == ID_IQ2_S) *pairs = run_indices(block + 2, half, load(block + 66, 4, 4, half), 2 * RUN(0), 2, 2);
+    if (format == ID_IQ1_S) *pairs = run_indices(block + 2, half, load(block + 34, 8, 8, half), threes(RUN(0)), 3, 3);
+    if (format == ID_IQ1_M) *pairs = run_indices(block, half, load(block + 32, 8, 8, half), 4 * RUN(0), 4, 3);
+    if (format == ID_IQ3_XXS || format == ID_IQ3_S)
+        for (int k = 0; k < 2; k++) {
+            pairs[k] = pair_at(in_lane_order(load(block + 2, 32, 32, half)), 4 * PART + 2 * k);
+            if (format == ID_IQ3_S) pairs[k] |= top_bits(load(block + 66, 4, 4, half), pair(2 * RUN(k), 2 * RUN(k) + 1), 1);
+        }
 }
 
 // sign_nibbles, of the byte at `index`.
-INLINE u32x8 signs_at(u32x8 bytes, u32x8 index) { return ((byte_repeated(bytes, index) & 0x88442211) + 0x77777777) & 0x88888888; }
+INLINE Words signs_at(Words bytes, Words index) { return ((byte_repeated(bytes, index) & 0x88442211) + 0x77777777) & 0x88888888; }
 
 // Each byte's seven signs, with the eighth.
-INLINE u32x8 completed(u32x8 sevens) {
-    u32x8 parities = levels(0x8000008000808000, 0x0080800080000080);
-    return sevens | choose(parities, (sevens ^ sevens >> 4) & 0x0f0f0f0f);
-}
+INLINE Words completed(Words sevens) { return sevens | level_at(levels(0x8000008000808000, 0x0080800080000080), sevens ^ sevens >> 4); }
 
 // Each lane's signs in bytes 0 and 2 of its word.
-INLINE u32x8 lane_signs(u32x8 signs, int k) { return signs_at(signs, 4 * PART + 2 * k); }
+INLINE Words lane_signs(Words signs, int k) { return signs_at(signs, 4 * PART + 2 * k); }
 
-INLINE u32x8 xxs_signs(u32x8 words) {
-    u32x8 own = words >> 14 * SIDE;
+INLINE Words xxs_signs(Words words) {
+    Words own = words >> 14 * SIDE;
     return completed((own & 127) | (own << 9 & 127 << 16));
 }
 
-INLINE f32x8 odd_multiples(f32x8 d, u32x8 n) { return fmadd(d + d, to_floats(n), d); }
+INLINE Floats odd_multiples(Floats d, Words n) { return fmadd_lanes(d + d, to_floats(n), d); }
 
-INLINE WeightGroup look_up_runs(u32x8 levels, const u32x8 nibbles[2], f32x8 scales) {
+INLINE WeightGroup look_up_runs(Words levels, const Words nibbles[2], Floats scales) {
     WeightGroup w = {.scales = scales};
-    for (int j = 0; j < 4; j++) w.codes[j] = choose(levels, nibbles[j / 2] >> j % 2 * 4 & 0x0f0f0f0f);
+    for (int j = 0; j < 4; j++) w.codes[j] = level_at(levels, nibbles[j / 2] >> j % 2 * 4);
     return w;
 }
 
-INLINE WeightGroup unpack_IQ2_XXS(const uint8_t *block, int half, int columns, const Indices *indices) {
-    const uint8_t *parts = block + 2 + 32 * half;
-    u32x8 words = (u32x8)_mm256_permutevar8x32_epi32((__m256i)load_32(parts), (__m256i)(2 * PART + 1)), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_XXS_GRID, parts, 1, 8 * PART + 2 * SIDE + k) | lane_signs(xxs_signs(words), k);
+INLINE WeightGroup unpack_IQ2_XXS(const uint8_t *block, int half, const Indices *indices) {
+    Words words = word_at(load(block + 2, 32, 32, half), 2 * PART + 1), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_XXS_GRID, indices->pairs, k) | lane_signs(xxs_signs(words), k);
     return look_up_runs(levels(IQ2_XXS_LEVELS), nibbles, odd_multiples(splat_half(block) / 8, words >> 28));
 }
 
-INLINE WeightGroup unpack_IQ2_XS(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u16x16 both = (u16x16)load_32(block + 2 + 32 * half);
-    u32x8 signs = completed(in_lane_order((u32x8)(both >> 9))), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_XS_GRID, indices, 2, RUN(k)) | lane_signs(signs, k);
-    u32x8 scales = each(load_u32(block + 66 + 4 * half)) >> 4 * PLACE & 15;
+INLINE WeightGroup unpack_IQ2_XS(const uint8_t *block, int half, const Indices *indices) {
+    UnsignedShorts both = (UnsignedShorts)in_lane_order(load(block + 2, 32, 32, half));
+    Words signs = completed((Words)(both >> 9)), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_XS_GRID, indices->pairs, k) | lane_signs(signs, k);
+    Words scales = load(block + 66, 4, 4, half) >> 4 * PLACE & 15;
     return look_up_runs(levels(IQ2_XS_LEVELS), nibbles, odd_multiples(splat_half(block) / 8, scales));
 }
 
-INLINE WeightGroup unpack_IQ2_S(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u32x8 signs = load_16_twice(block + 34 + 16 * half), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_S_GRID, indices, 2, RUN(k)) | signs_at(signs, RUN(k));
-    u32x8 scales = each(load_u32(block + 74 + 4 * half)) >> 4 * PLACE & 15;
+INLINE WeightGroup unpack_IQ2_S(const uint8_t *block, int half, const Indices *indices) {
+    Words signs = load(block + 34, 16, 16, half), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ2_S_GRID, indices->pairs, k) | signs_at(signs, RUN(k));
+    Words scales = load(block + 74, 4, 4, half) >> 4 * PLACE & 15;
     return look_up_runs(levels(IQ2_S_LEVELS), nibbles, odd_multiples(splat_half(block) / 8, scales));
 }
 
 // IQ3 has two points to a run.
-INLINE u32x8 gather_pairs(const uint32_t *grid, const void *indices, int width, int k) {
-    return gather(grid, indices, width, 2 * RUN(k)) | gather(grid, indices, width, 2 * RUN(k) + 1) << 4;
-}
+INLINE Words gather_both(const uint32_t *grid, const Words *pairs) { return gather(grid, pairs, 0) | gather(grid, pairs, 1) << 4; }
 
-INLINE WeightGroup unpack_IQ3_XXS(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u32x8 words = load_16_twice(block + 66 + 16 * half), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather_pairs(IQ3_XXS_GRID, block + 2 + 32 * half, 1, k) | lane_signs(xxs_signs(words), k);
+INLINE WeightGroup unpack_IQ3_XXS(const uint8_t *block, int half, const Indices *indices) {
+    Words words = load(block + 66, 16, 16, half), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather_both(IQ3_XXS_GRID, indices->pairs + k) | lane_signs(xxs_signs(words), k);
     return look_up_runs(levels(IQ3_XXS_LEVELS), nibbles, odd_multiples(splat_half(block) / 4, words >> 28));
 }
 
-INLINE WeightGroup unpack_IQ3_S(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u32x8 signs = load_16_twice(block + 74 + 16 * half), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather_pairs(IQ3_S_GRID, indices, 2, k) | signs_at(signs, RUN(k));
-    u32x8 scales = each(load_u32(block + 106)) >> (4 * PART + 16 * half) & 15;
+INLINE WeightGroup unpack_IQ3_S(const uint8_t *block, int half, const Indices *indices) {
+    Words signs = load(block + 74, 16, 16, half), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather_both(IQ3_S_GRID, indices->pairs + k) | signs_at(signs, RUN(k));
+    Words scales = load(block + 106, 4, 0, half) >> (4 * PART + 16 * halves(half)) & 15;
     return look_up_runs(levels(IQ3_S_LEVELS), nibbles, odd_multiples(splat_half(block), scales));
 }
 
 // Bit `bit` of each word, as the sign of all its nibbles.
-INLINE u32x8 shared_sign(u32x8 words, int bit) { return (u32x8)((i32x8)(words << (31 - bit)) >> 31) & 0x88888888; }
+INLINE Words shared_sign(Words words, int bit) { return (Words)((Ints)(words << (31 - bit)) >> 31) & 0x88888888; }
 
-INLINE WeightGroup unpack_IQ1_S(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u32x8 rest = choose(load_8_repeated(block + 34 + 8 * half), 0x80800100 + 0x0202 * PART), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ1_S_GRID, indices, 2, RUN(k)) | shared_sign(rest, 15);
+INLINE WeightGroup unpack_IQ1_S(const uint8_t *block, int half, const Indices *indices) {
+    Words rest = choose(load(block + 34, 8, 8, half), 0x80800100 + 0x0202 * PART), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ1_S_GRID, indices->pairs, k) | shared_sign(rest, 15);
     return look_up_runs(levels(IQ1_S_LEVELS), nibbles, odd_multiples(splat_half(block) / 8, rest >> 12 & 7));
 }
 
-INLINE WeightGroup unpack_IQ1_M(const uint8_t *block, int half, int columns, const Indices *indices) {
-    u32x8 rest = byte_at(load_8_repeated(block + 32 + 8 * half), PLACE), nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ1_S_GRID, indices, 2, RUN(k)) | shared_sign(rest, 3 + 4 * k);
-    u32x8 scales = each(load_u32(block + 48 + 4 * half)) >> (PLACE / 4 * 16 + PLACE % 4 * 3) & 7;
-    return look_up_runs(levels(IQ1_S_LEVELS), nibbles, odd_multiples(splat(scattered_half(load_u64(block + 48, 8)) / 8), scales));
+INLINE WeightGroup unpack_IQ1_M(const uint8_t *block, int half, const Indices *indices) {
+    Words rest = byte_at(load(block + 32, 8, 8, half), PLACE), nibbles[2];
+    for (int k = 0; k < 2; k++) nibbles[k] = gather(IQ1_S_GRID, indices->pairs, k) | shared_sign(rest, 3 + 4 * k);
+    Words scales = load(block + 48, 4, 4, half) >> threes(PLACE) & 7;
+    return look_up_runs(levels(IQ1_S_LEVELS), nibbles, odd_multiples(splat_float(scattered_half(load_u64(block + 48, 8)) / 8), scales));
 }

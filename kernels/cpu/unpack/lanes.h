@@ -1,35 +1,86 @@
-// AVX2 steps that the unpackers share. A group has four parts of 32 weights: lanes p and p + 4 are part p.
+// The steps that the unpackers share, so that each is written once for AVX2 and AVX-512.
+//
+// Eight lanes hold a half: 128 weights, in four parts of 32. Lanes p and p + 4 are the two sides of part p.
+// An AVX2 vector holds the half numbered `half`. An AVX-512 vector holds both, and `half` is 0.
 #pragma once
 #include "../../formats.h"
 #include "../group.h"
 
-#define PART ((u32x8){0, 1, 2, 3, 0, 1, 2, 3})
-#define SIDE ((u32x8){0, 0, 0, 0, 1, 1, 1, 1})
-#define PLACE (2 * PART + SIDE)  // of each lane among the group's eight, in the row's order
+#if LANES == 16
+#define IN_EACH_HALF(...) ((Words){__VA_ARGS__, __VA_ARGS__})
+#else
+#define IN_EACH_HALF(...) ((Words){__VA_ARGS__})
+#endif
 
-INLINE u32x8 each(uint32_t word) { return (u32x8)_mm256_set1_epi32((int)word); }
-INLINE f32x8 to_floats(u32x8 integers) { return __builtin_convertvector((i32x8)integers, f32x8); }
-INLINE f32x8 splat_half(const uint8_t *p) { return _mm256_cvtph_ps(_mm_set1_epi16((short)load_u16(p))); }
+#define PART IN_EACH_HALF(0, 1, 2, 3, 0, 1, 2, 3)
+#define SIDE IN_EACH_HALF(0, 0, 0, 0, 1, 1, 1, 1)
+#define PLACE (2 * PART + SIDE)  // of each lane among its half's eight, in the row's order
 
-INLINE u32x8 load_32(const uint8_t *p) { return (u32x8)_mm256_loadu_si256((const void *)p); }
-INLINE u32x8 load_16_twice(const uint8_t *p) { return (u32x8)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p)); }
-INLINE u32x8 load_8_repeated(const uint8_t *p) { return (u32x8)_mm256_set1_epi64x((int64_t)load_u64(p, 1)); }
-
-INLINE u32x8 in_lane_order(u32x8 words) { return (u32x8)_mm256_permutevar8x32_epi32((__m256i)words, (__m256i)PLACE); }
+INLINE Words each(uint32_t word) { return (Words){0} + word; }
 
 // Each byte of `indices` chooses among the 16 on its side of `bytes`, or with its top bit gives 0.
-INLINE u32x8 choose(u32x8 bytes, u32x8 indices) { return (u32x8)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)indices); }
-INLINE u32x8 byte_at(u32x8 bytes, u32x8 index) { return choose(bytes, index | 0x80808000); }
-INLINE u32x8 byte_repeated(u32x8 bytes, u32x8 index) { return choose(bytes, index * 0x01010101); }
-INLINE u32x8 word_repeated(u32x8 words, int index) { return choose(words, each(0x03020100 + 0x04040404 * index)); }
+INLINE Words choose(Words bytes, Words indices) { return (Words)MM(shuffle_epi8)((Raw)bytes, (Raw)indices); }
+INLINE Words byte_at(Words bytes, Words index) { return choose(bytes, index | 0x80808000); }
+INLINE Words byte_repeated(Words bytes, Words index) { return choose(bytes, index * 0x01010101); }
+INLINE Words word_repeated(Words words, int index) { return choose(words, each(0x03020100 + 0x04040404 * index)); }
 
-INLINE u32x8 levels(uint64_t low, uint64_t high) { return (u32x8)_mm256_set_epi64x(high, low, high, low); }
+// The `bytes` at p, over and over.
+INLINE __m256i repeated(const uint8_t *p, int bytes) {
+    return bytes == 32   ? _mm256_loadu_si256((const void *)p)
+           : bytes == 16 ? _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p))
+           : bytes == 8  ? _mm256_set1_epi64x((int64_t)load_u64(p, 1))
+                         : _mm256_set1_epi32((int)load_u32(p));
+}
+
+// halves:    each lane's half
+// by_half:   `first` in the first half, and `second` in the second
+// load:      in each half, `bytes` over and over. The second half's lie `step` after the first's.
+// word_at:   chooses among the eight words of each half
+// level_at:  chooses among sixteen levels by the low nibble of each byte
+// BLEND:     b in those of each half's lanes whose bits are set, or else a
+
+#if LANES == 16
+
+INLINE Words halves(int half) { return (Words){0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1}; }
+INLINE Words by_half(__m256i first, __m256i second, int half) { return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1); }
+
+INLINE Words load(const uint8_t *p, int bytes, int step, int half) {
+    if (bytes == 32 && step == 32) return (Words)_mm512_loadu_si512(p);
+    if (bytes == 4 && !step) return each(load_u32(p));
+    return by_half(repeated(p, bytes), repeated(p + step, bytes), half);
+}
+
+INLINE Words word_at(Words words, Words index) { return (Words)_mm512_permutexvar_epi32((Raw)(index + 8 * halves(0)), (Raw)words); }
+INLINE Words level_at(Words levels, Words nibbles) { return (Words)_mm512_permutexvar_epi8((Raw)nibbles, (Raw)levels); }
+INLINE Floats splat_float(float value) { return _mm512_set1_ps(value); }
+INLINE Floats splat_half(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_set1_epi16((short)load_u16(p))); }
+#define BLEND(a, b, bits) ((Words)_mm512_mask_blend_epi32((bits) * 0x0101, (Raw)(a), (Raw)(b)))
+
+#else
+
+INLINE Words halves(int half) { return each(half); }
+INLINE Words by_half(__m256i first, __m256i second, int half) { return (Words)(half ? second : first); }
+INLINE Words load(const uint8_t *p, int bytes, int step, int half) { return (Words)repeated(p + step * half, bytes); }
+INLINE Words word_at(Words words, Words index) { return (Words)_mm256_permutevar8x32_epi32((Raw)words, (Raw)index); }
+INLINE Words level_at(Words levels, Words nibbles) { return choose(levels, nibbles & 0x0f0f0f0f); }
+INLINE Floats splat_float(float value) { return splat(value); }
+INLINE Floats splat_half(const uint8_t *p) { return _mm256_cvtph_ps(_mm_set1_epi16((short)load_u16(p))); }
+#define BLEND(a, b, bits) ((Words)_mm256_blend_epi32((Raw)(a), (Raw)(b), bits))
+
+#endif
+
+INLINE Words in_lane_order(Words words) { return word_at(words, PLACE); }
+
+INLINE Words levels(uint64_t low, uint64_t high) {
+    uint32_t a = low, b = low >> 32, c = high, d = high >> 32;
+    return IN_EACH_HALF(a, b, c, d, a, b, c, d);
+}
 
 // From a vector per part to a vector per word of a lane.
-INLINE WeightGroup transpose(const u32x8 parts[4]) {
-    __m256i a = (__m256i)parts[0], b = (__m256i)parts[1], c = (__m256i)parts[2], d = (__m256i)parts[3];
-    __m256i low_ab = _mm256_unpacklo_epi32(a, b), high_ab = _mm256_unpackhi_epi32(a, b);
-    __m256i low_cd = _mm256_unpacklo_epi32(c, d), high_cd = _mm256_unpackhi_epi32(c, d);
-    return (WeightGroup){{(u32x8)_mm256_unpacklo_epi64(low_ab, low_cd), (u32x8)_mm256_unpackhi_epi64(low_ab, low_cd),
-                          (u32x8)_mm256_unpacklo_epi64(high_ab, high_cd), (u32x8)_mm256_unpackhi_epi64(high_ab, high_cd)}};
+INLINE WeightGroup transpose(const Words parts[4]) {
+    Raw a = (Raw)parts[0], b = (Raw)parts[1], c = (Raw)parts[2], d = (Raw)parts[3];
+    Raw low_ab = MM(unpacklo_epi32)(a, b), high_ab = MM(unpackhi_epi32)(a, b);
+    Raw low_cd = MM(unpacklo_epi32)(c, d), high_cd = MM(unpackhi_epi32)(c, d);
+    return (WeightGroup){{(Words)MM(unpacklo_epi64)(low_ab, low_cd), (Words)MM(unpackhi_epi64)(low_ab, low_cd),
+                          (Words)MM(unpacklo_epi64)(high_ab, high_cd), (Words)MM(unpackhi_epi64)(high_ab, high_cd)}};
 }

@@ -1,122 +1,126 @@
-// AVX2 twins of formats/small_blocks.h.
+// Vector twins of formats/small_blocks.h. The same field of one part and of the next are `step` bytes apart.
 #pragma once
 #include "lanes.h"
 
-// Where the row ends inside a group, its last block stands in for the missing ones.
-typedef struct {
-    const uint8_t *at[4];
-} Parts;
+INLINE Words load_part(const uint8_t *p, int bytes, int step, int part, int half) { return load(p + part * step, bytes, 4 * step, half); }
 
-INLINE Parts parts_of(const uint8_t *blocks, int block_bytes, int columns) {
-    Parts parts;
-    for (int p = 0; p < 4; p++) parts.at[p] = blocks + min(p, columns / 32 - 1) * block_bytes;
-    return parts;
+INLINE Words word_of_each(const uint8_t *p, int step) {
+    Words words[4];
+    for (int part = 0; part < 4; part++) words[part] = load_part(p, 4, step, part, 0);
+    return BLEND(BLEND(words[0], words[1], 0x22), BLEND(words[2], words[3], 0x88), 0xcc);
 }
 
-INLINE u32x8 word_of_each(Parts parts, int offset) {
-    __m256i words[4];
-    for (int p = 0; p < 4; p++) words[p] = (__m256i)each(load_u32(parts.at[p] + offset));
-    return (u32x8)_mm256_blend_epi32(_mm256_blend_epi32(words[0], words[1], 0x22), _mm256_blend_epi32(words[2], words[3], 0x88), 0xcc);
+// The fp16 of four parts, twice. Each is loaded from as far back as puts it in its place.
+INLINE __m128i four_fp16(const uint8_t *p, int step) {
+    __m128i loaded[4];
+    for (int part = 0; part < 4; part++) loaded[part] = _mm_set1_epi32((int)load_u32(p + part * step - part % 2 * 2));
+    return _mm_blend_epi32(_mm_blend_epi16(loaded[0], loaded[1], 0xaa), _mm_blend_epi16(loaded[2], loaded[3], 0xaa), 0xa);
 }
 
-INLINE f32x8 half_of_each(Parts parts, int offset) {
-    uint64_t halves = 0;
-    for (int p = 0; p < 4; p++) halves |= (uint64_t)load_u16(parts.at[p] + offset) << 16 * p;
-    return _mm256_cvtph_ps(_mm_set1_epi64x((int64_t)halves));
+INLINE Floats fp16_of_each(const uint8_t *p, int step) {
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm256_set_m128i(four_fp16(p + 4 * step, step), four_fp16(p, step)));
+#else
+    return _mm256_cvtph_ps(four_fp16(p, step));
+#endif
 }
 
-INLINE WeightGroup unpack_nibbles(Parts parts, int offset) {
-    u32x8 bytes[4];
-    for (int p = 0; p < 4; p++) bytes[p] = load_16_twice(parts.at[p] + offset);
+// Each code in the low nibble of a byte, under any other.
+INLINE WeightGroup shift_nibbles(const uint8_t *p, int step, int half) {
+    Words bytes[4];
+    for (int part = 0; part < 4; part++) bytes[part] = load_part(p, 16, step, part, half);
     WeightGroup w = transpose(bytes);
-    for (int j = 0; j < 4; j++) w.codes[j] = w.codes[j] >> 4 * SIDE & 0x0f0f0f0f;
+    for (int j = 0; j < 4; j++) w.codes[j] >>= 4 * SIDE;
     return w;
 }
 
-INLINE WeightGroup unpack_levels(u32x8 levels, Parts parts, int offset) {
-    WeightGroup w = unpack_nibbles(parts, offset);
-    for (int j = 0; j < 4; j++) w.codes[j] = choose(levels, w.codes[j]);
+INLINE WeightGroup unpack_nibbles(const uint8_t *p, int step) {
+    WeightGroup w = shift_nibbles(p, step, 0);
+    for (int j = 0; j < 4; j++) w.codes[j] &= 0x0f0f0f0f;
     return w;
 }
 
-INLINE WeightGroup unpack_five_bits(Parts parts, int offset) {
-    WeightGroup w = unpack_nibbles(parts, offset + 4);
-    u32x8 fifths = word_of_each(parts, offset);
+INLINE WeightGroup unpack_levels(Words levels, const uint8_t *p, int step, int half) {
+    WeightGroup w = shift_nibbles(p, step, half);
+    for (int j = 0; j < 4; j++) w.codes[j] = level_at(levels, w.codes[j]);
+    return w;
+}
+
+INLINE WeightGroup unpack_five_bits(const uint8_t *p, int step) {
+    WeightGroup w = unpack_nibbles(p + 4, step);
+    Words fifths = word_of_each(p, step);
     for (int j = 0; j < 4; j++) {
-        u32x8 bytes = byte_repeated(fifths, 4 * PART + 2 * SIDE + j / 2), bit = each(0x08040201u << j % 2 * 4);
-        w.codes[j] |= (u32x8)_mm256_cmpeq_epi8((__m256i)(bytes & bit), (__m256i)bit) & 0x10101010;
+        Words bytes = byte_repeated(fifths, 4 * PART + 2 * SIDE + j / 2), bit = each(0x08040201u << j % 2 * 4);
+        w.codes[j] |= (Words)((Bytes)(bytes & bit) == (Bytes)bit) & 0x10101010;
     }
     return w;
 }
 
-INLINE WeightGroup with_d(WeightGroup w, Parts parts) {
-    w.scales = half_of_each(parts, 0);
+INLINE WeightGroup with_d(WeightGroup w, const uint8_t *blocks, int step) {
+    w.scales = fp16_of_each(blocks, step);
     return w;
 }
 
-INLINE WeightGroup with_d_and_m(WeightGroup w, Parts parts) {
-    w.offsets = half_of_each(parts, 2);
-    return with_d(w, parts);
+INLINE WeightGroup with_d_and_m(WeightGroup w, const uint8_t *blocks, int step) {
+    w.offsets = fp16_of_each(blocks + 2, step);
+    return with_d(w, blocks, step);
 }
 
-INLINE WeightGroup unpack_Q8_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 34, columns);
-    u32x8 bytes[4];
-    for (int p = 0; p < 4; p++) bytes[p] = load_32(parts.at[p] + 2);
+INLINE WeightGroup unpack_Q8_0(const uint8_t *blocks, int half, const Indices *indices) {
+    Words bytes[4];
+    for (int part = 0; part < 4; part++) bytes[part] = load_part(blocks + 2, 32, 34, part, 0);
     WeightGroup w = transpose(bytes);
-    for (int j = 0; j < 4; j++) w.codes[j] ^= 0x80808080;
-    return with_d(w, parts);
+    for (int j = 0; j < 4; j++) w.codes[j] ^= 0x80808080 ^ FLIPPED;
+    return with_d(w, blocks, 34);
 }
 
-INLINE WeightGroup unpack_Q4_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 18, columns);
-    return with_d(unpack_nibbles(parts, 2), parts);
-}
+INLINE WeightGroup unpack_Q4_0(const uint8_t *blocks, int half, const Indices *indices) { return with_d(unpack_nibbles(blocks + 2, 18), blocks, 18); }
+INLINE WeightGroup unpack_Q4_1(const uint8_t *blocks, int half, const Indices *indices) { return with_d_and_m(unpack_nibbles(blocks + 4, 20), blocks, 20); }
+INLINE WeightGroup unpack_Q5_0(const uint8_t *blocks, int half, const Indices *indices) { return with_d(unpack_five_bits(blocks + 2, 22), blocks, 22); }
+INLINE WeightGroup unpack_Q5_1(const uint8_t *blocks, int half, const Indices *indices) { return with_d_and_m(unpack_five_bits(blocks + 4, 24), blocks, 24); }
 
-INLINE WeightGroup unpack_Q4_1(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 20, columns);
-    return with_d_and_m(unpack_nibbles(parts, 4), parts);
-}
-
-INLINE WeightGroup unpack_Q5_0(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 22, columns);
-    return with_d(unpack_five_bits(parts, 2), parts);
-}
-
-INLINE WeightGroup unpack_Q5_1(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 24, columns);
-    return with_d_and_m(unpack_five_bits(parts, 4), parts);
-}
-
-INLINE WeightGroup unpack_Q2_0(const uint8_t *first, int half, int columns, const Indices *indices) {
-    const uint8_t *second = columns == GROUP ? first + 18 : first;
-    u32x8 lanes = in_lane_order((u32x8)_mm256_loadu2_m128i((const void *)(second + 2), (const void *)(first + 2)));
+// Word j of a lane from byte j of its word: two bits to each byte.
+INLINE Words spread_crumbs_of(Words words, int j) {
+#if LANES == 16
+    Words positions = 0x06040200 + 0x08080808 * (j + PART % 2 * 4);
+    return (Words)_mm512_multishift_epi64_epi8((Raw)positions, (Raw)words) & 0x03030303;
+#else
     // The nibbles of two bytes at a time. A nibble times 0x41 has one of its codes at the foot of each byte.
-    __m256i nibbles[2] = {_mm256_blend_epi16((__m256i)lanes, (__m256i)(lanes << 12), 0xaa),
-                          _mm256_blend_epi16((__m256i)(lanes >> 16), (__m256i)(lanes >> 4), 0xaa)};
+    Raw nibbles = j < 2 ? _mm256_blend_epi16((Raw)words, (Raw)(words << 12), 0xaa) : _mm256_blend_epi16((Raw)(words >> 16), (Raw)(words >> 4), 0xaa);
+    return (Words)_mm256_maddubs_epi16(nibbles & _mm256_set1_epi8(15), _mm256_set1_epi16(0x41 << j % 2 * 8)) & 0x03030303;
+#endif
+}
+
+INLINE WeightGroup unpack_Q2_0(const uint8_t *blocks, int half, const Indices *indices) {
+    Words words = in_lane_order(BLEND(load(blocks + 2, 32, 36, 0), load(blocks + 4, 32, 36, 0), 0xf0));
     WeightGroup w = {0};
-    for (int j = 0; j < 4; j++)
-        w.codes[j] = (u32x8)_mm256_maddubs_epi16(nibbles[j / 2] & _mm256_set1_epi8(15), _mm256_set1_epi16(0x41 << j % 2 * 8)) & 0x03030303;
-    return with_d(w, (Parts){{first, first, second, second}});
+    for (int j = 0; j < 4; j++) w.codes[j] = spread_crumbs_of(words, j);
+    // A half's two scales are its words 0 and 9 of 16 bits.
+#if LANES == 16
+    Raw scales = _mm512_permutexvar_epi16((Raw)((Words){0, 9, 0, 9, 18, 27, 18, 27} * 0x10001), _mm512_loadu_si512(blocks));
+    w.scales = _mm512_cvtph_ps(_mm512_castsi512_si256(scales));
+#else
+    __m128i first = _mm_set1_epi16((short)load_u16(blocks)), second = _mm_set1_epi16((short)load_u16(blocks + 18));
+    w.scales = _mm256_cvtph_ps(_mm_blend_epi32(first, second, 0xa));
+#endif
+    return w;
 }
 
-INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 18, columns);
-    return with_d(unpack_levels(levels(IQ4_NL_LEVELS), parts, 2), parts);
+INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, const Indices *indices) {
+    return with_d(unpack_levels(levels(IQ4_NL_LEVELS) ^ FLIPPED, blocks + 2, 18, 0), blocks, 18);
 }
 
-INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, int columns, const Indices *indices) {
-    WeightGroup w = unpack_levels(levels(IQ4_NL_LEVELS), parts_of(block + 8 + 64 * half, 16, GROUP), 0);
-    u32x8 part = PART + 4 * half;
-    u32x8 low = each(load_u32(block + 4)) >> 4 * part & 15, top = each(load_u32(block)) >> (12 + 2 * part) & 0x30;
+INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, const Indices *indices) {
+    WeightGroup w = unpack_levels(levels(IQ4_NL_LEVELS) ^ FLIPPED, block + 8, 16, half);
+    Words part = PART + 4 * halves(half);
+    Words low = load(block + 4, 4, 0, half) >> 4 * part & 15, top = load(block, 4, 0, half) >> (12 + 2 * part) & 0x30;
     w.scales = splat_half(block) * to_floats((low | top) - 32);
     return w;
 }
 
-INLINE WeightGroup unpack_MXFP4(const uint8_t *blocks, int half, int columns, const Indices *indices) {
-    Parts parts = parts_of(blocks, 17, columns);
-    WeightGroup w = unpack_levels(levels(MXFP4_LEVELS), parts, 1);
-    u32x8 e = word_of_each(parts, 0) & 255;
-    w.scales = select8((i32x8)e < 2, (f32x8)((e + 1) << 21), (f32x8)((e - 1) << 23));
+INLINE WeightGroup unpack_MXFP4(const uint8_t *blocks, int half, const Indices *indices) {
+    WeightGroup w = unpack_levels(levels(MXFP4_LEVELS), blocks + 1, 17, 0);
+    Words e = word_of_each(blocks, 17) & 255, subnormal = (Words)((Ints)e < 2);
+    w.scales = (Floats)((subnormal & (e + 1) << 21) | (~subnormal & (e - 1) << 23));
     return w;
 }
