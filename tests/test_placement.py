@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata.policies.placement import Adaptive, Swap
+from strata.policies.ranking import highest, lowest
 from strata.tiers.residency import Tier
 
 
@@ -97,3 +98,10 @@ def test_adaptive_follows_the_rules_window_by_window(seed, every, swaps, ram_mov
         for incoming, outgoing in policy.plan(tiers):
             tiers.flat[[incoming, outgoing]] = tiers.flat[[outgoing, incoming]]
         assert tiers.ravel().tolist() == rules.tiers
+
+
+@given(seed=st.integers(0, 999), size=st.integers(0, 9000), count=st.integers(1, 200), levels=st.integers(1, 5000))
+def test_the_best_few_are_those_of_a_stable_sort(seed, size, count, levels):
+    values = np.random.default_rng(seed).integers(0, levels, size).astype(np.float32)
+    np.testing.assert_array_equal(lowest(values, count), np.argsort(values, kind="stable")[:count])
+    np.testing.assert_array_equal(highest(values, count), np.argsort(-values, kind="stable")[:count])

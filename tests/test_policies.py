@@ -189,6 +189,7 @@ def test_a_limit_on_address_space_leaves_a_file_tier(float_file, monkeypatch, ca
     [
         ("bulk", 9, 8, 1, None),
         ("bulk", 0, 8, 0, "refused"),
+        ("bulk", -1, 8, 0, "spare slots was refused"),
         ("paced", 9, 8, 8, None),
         ("paced", 3, 8, 3, "refused"),
         ("paced", 9, 5, 5, "little RAM"),
@@ -214,7 +215,7 @@ def test_pinning_goes_as_far_as_it_may(float_file, monkeypatch, caplog, mode, gr
         roomy = lambda: (store.tiers == Tier.RAM).sum() <= 24 * roomy_pieces  # noqa: E731
         monkeypatch.setattr("strata.engine.fill.available_ram", lambda: 1 << 40 if roomy() else 1 << 30)
         fill_tiers(store, replace(CUDA, pin_mode=mode), ranking_of(layout))
-    _spares, *pieces = memory.ranges
+    pieces = memory.ranges[1:]  # after the spare slots
     pinned = [any(start <= slot < end for start, end in pieces) for slot in store.ram.flat[ranking_of(layout)]]
     count = 192 * pins if mode == "bulk" else 24 * pins
     assert len(pieces) == pins and pinned == [True] * count + [False] * (192 - count)

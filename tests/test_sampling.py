@@ -49,6 +49,15 @@ def test_a_wide_nucleus_is_found_whole(seed, top_p, size):
     assert logits[picked].min() <= np.quantile(logits[kept], 0.25)
 
 
+@pytest.mark.parametrize("sampler", [Sampler(0.8), Sampler(1.0, min_p=0.01), Sampler(1e-300)], ids=str)
+def test_a_pick_is_where_the_positions_own_draw_falls(sampler):
+    logits = 2 * np.random.default_rng(0).standard_normal(5000, np.float32)
+    cumulative = transformers_probabilities(logits - logits.max(), sampler).cumsum()
+    for position in range(150):
+        draw = np.random.Generator(np.random.Philox(key=7, counter=position)).random()
+        assert sampler.pick(logits, 7, position) == cumulative.searchsorted(draw, side="right")
+
+
 def test_a_draw_depends_on_seed_and_position_alone():
     logits, sampler = np.zeros(10_000, np.float32), Sampler(1.0)
     keys = [(seed, position) for seed in (0, 1, 2**64 - 1) for position in range(5)]

@@ -1,9 +1,7 @@
-import errno
 import os
 import shutil
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -25,10 +23,8 @@ from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.policies.routing import TailSkip
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
-from strata.tiers.file import FileTier
 from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
-from strata.tiers.spares import Spares
 from strata.tiers.store import TieredStore
 from tests.models import CPU, TINY, open_engine, random_ids, ranking_of, with_budgets
 
@@ -307,32 +303,6 @@ def test_a_failed_read_changes_nothing(mixed_file, tmp_path, background):
         np.testing.assert_array_equal(store.ram, before)
 
 
-@pytest.mark.parametrize("file_io", ["direct", "mmap"])
-def test_a_file_that_changes_in_mid_run_is_an_error(mixed_file, tmp_path, file_io):
-    path = shutil.copy(mixed_file, tmp_path / "model.gguf")
-    with open_engine(path, replace(CPU, file_io=file_io), ram="0") as engine:
-        os.utime(path, (1, 1))
-        with pytest.raises(StrataError, match="changed while it was in use"):
-            list(engine.generate([1, 2], 2, Sampler(), 0))
-        os.truncate(path, 8192)
-        with pytest.raises(StrataError, match="become shorter"):
-            engine.window([1])
-
-
-def test_reads_work_without_aio_or_direct_io(layout, file_bytes, monkeypatch, caplog):
-    def refuse_direct(path, flags, real_open=os.open):
-        if flags & os.O_DIRECT:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return real_open(path, flags)
-
-    with closing(Memory()) as memory:
-        spares = Spares(layout, 1, memory.allocate_ram)
-        monkeypatch.setattr(os, "open", refuse_direct)
-        with closing(FileTier(layout, spares, CPU.simd, aio=False)) as file:
-            assert all(staged_bytes(layout, file, e) == expected for e, expected in enumerate(file_bytes))
-    assert "page cache" in caplog.text
-
-
 @pytest.mark.parametrize("ram", ["0", "50%", "100%"])
 def test_every_miss_is_read_again_and_once_per_window(mixed_file, ram):
     class Recording(Static):
@@ -348,3 +318,20 @@ def test_every_miss_is_read_again_and_once_per_window(mixed_file, ram):
             assert bool(misses) == (ram != "100%")
             assert engine.counters()["file_reads"] - before["file_reads"] == len(set(misses))
             assert engine.counters()["file_entries"] - before["file_entries"] == len(misses)
+
+
+def test_the_time_between_windows_leaves_out_passes_and_waits_for_moves(mixed_file, monkeypatch):
+    """On a clock that only the policy, the passes and the moves advance, each by its own amount."""
+    now = [0]
+
+    def taking(seconds, function):
+        return lambda *arguments: now.append(now.pop() + seconds) or function(*arguments)
+
+    with open_engine(mixed_file, CPU, "30%", "30%", policy := Restless()) as engine:
+        monkeypatch.setattr("time.perf_counter", lambda: now[0])
+        policy.plan, engine.store.copy_all = taking(1, policy.plan), taking(100, engine.store.copy_all)
+        engine._passes._windows[1] = taking(10_000, engine._passes.window(1))
+        list(engine.generate([1, 2], 8, Sampler(), 0))
+        counters = engine.counters()
+    assert counters["between_windows_ms"] == 7000 == counters["tiering_ms"] - counters["move_wait_ms"]
+    assert counters["move_wait_ms"] >= 100_000

@@ -26,7 +26,7 @@ _COUNTS = ("demand_reads", "prefetch_reads", "wasted_reads")  # as ReadCounts in
 
 
 class FileTier:
-    def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False, aio: bool = True) -> None:
+    def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False) -> None:
         """With `mapped`, a pass computes on the page cache, and nothing lands in the spare slots."""
         self._library, self.mapped = load_library(simd), mapped
         self._library.file_read.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]
@@ -47,7 +47,7 @@ class FileTier:
                 [
                     *map(address_of, (layout.extents, layout.slot_bytes, self._descriptors, self._map_table)),
                     *map(address_of, (spares.table, self._counts)),
-                    *(len(self._maps), len(spares.table), layout.experts, aio and direct),
+                    *(len(self._maps), len(spares.table), layout.experts, direct),
                 ],
                 np.uint64,
             )

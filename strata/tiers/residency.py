@@ -24,11 +24,8 @@ class Residency:
         self.vram = np.zeros(shape, np.uint64)  # slot addresses; 0 where the expert is not in that tier
         self.ram = np.zeros(shape, np.uint64)
         self.version = 0
-        self.changed_at = np.zeros(shape, np.int64)  # the version from which each expert has been where it is
         # For one expert at a time, these are far quicker to index.
-        self._tiers, self._vram, self._ram, self._changed_at = (
-            table.ravel().data for table in (self.tiers, self.vram, self.ram, self.changed_at)
-        )
+        self._tiers, self._vram, self._ram = (table.ravel().data for table in (self.tiers, self.vram, self.ram))
 
     def where(self, expert: int) -> tuple[int, int]:
         """Its tier and its slot's address."""
@@ -39,10 +36,10 @@ class Residency:
         self._tiers[expert] = tier
         self._vram[expert] = slot if tier == VRAM else 0
         self._ram[expert] = slot if tier == RAM else 0
-        self._changed_at[expert] = self.version = self.version + 1
+        self.version += 1
 
     def settle_all(self, experts: NDArray[np.intp], tier: Tier, slots: NDArray[np.int64] | int = 0) -> None:
         self.tiers.flat[experts] = tier
         self.vram.flat[experts] = slots if tier == VRAM else 0
         self.ram.flat[experts] = slots if tier == RAM else 0
-        self.changed_at.flat[experts] = self.version = self.version + 1
+        self.version += 1

@@ -1,0 +1,134 @@
+"""A model file that fails or changes in mid-run is an error, and never gives a wrong token."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from strata.backends.memory import bytes_at
+from strata.engine.sampling import Sampler
+from strata.errors import StrataError
+from strata.pack.pack import Pack
+from strata.policies.lookahead import Auto
+from tests.converted import tiny
+from tests.models import CPU, forced_logits, open_engine, random_ids
+
+MAPPED = replace(CPU, file_io="mmap")
+
+
+def overwrite(path, start=8192):
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(path.stat().st_size - start))
+
+
+def overwrite_and_hide_it(path):
+    status = path.stat()
+    overwrite(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def replace_by_rename(path):
+    overwrite(other := shutil.copy(path, path.with_suffix(".new")))
+    other.replace(path)
+
+
+@pytest.fixture
+def path(mixed_file, tmp_path):
+    return shutil.copy(mixed_file, tmp_path / "model.gguf")
+
+
+@pytest.fixture
+def no_direct_io(monkeypatch):
+    def refuse_direct(path, flags, *others, real_open=os.open, **keywords):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(path, flags, *others, **keywords)
+
+    monkeypatch.setattr(os, "open", refuse_direct)
+
+
+@pytest.mark.parametrize("settings", [CPU, MAPPED], ids=["direct", "mmap"])
+@pytest.mark.parametrize(
+    "change", [lambda path: os.truncate(path, 8192), overwrite, overwrite_and_hide_it, replace_by_rename, os.unlink]
+)
+def test_no_token_comes_after_a_change(path, settings, change):
+    with open_engine(path, settings, ram="30%") as engine:
+        tokens = engine.generate([1, 2], 20, Sampler(), 0)
+        assert len(list(islice(tokens, 3))) == 3
+        change(path)
+        with pytest.raises(StrataError, match=r"model\.gguf.*(changed while it was in use|become shorter)"):
+            next(tokens)
+        with pytest.raises(StrataError):
+            next(engine.generate([1, 2], 20, Sampler(), 0))
+
+
+@pytest.mark.parametrize("change", [overwrite, os.truncate])
+def test_nor_after_a_change_to_the_ngram_rows_with_every_expert_resident(tmp_path, change):
+    path = shutil.copy(tiny("qwen4exp").path, tmp_path / "model.gguf")
+    with open_engine(path) as engine:
+        tokens = engine.generate([1, 2], 20, Sampler(), 0)
+        next(tokens)
+        change(path, Pack(path).tensors["per_layer_token_embd.weight"].offset)
+        with pytest.raises(StrataError, match=r"changed while it was in use|become shorter"):
+            next(tokens)
+
+
+@pytest.mark.parametrize("reader", ["aio", "threads"])
+def test_a_failed_read_is_an_error(path, reader, request):
+    if reader == "threads":
+        request.getfixturevalue("no_direct_io")
+    with open_engine(path, ram="0", lookahead=Auto()) as engine:
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.dup2(folder, int(engine.store.file._descriptors[0]))
+        os.close(folder)
+        with pytest.raises(StrataError, match=r"Cannot read an expert from .*model\.gguf: Is a directory"):
+            engine.window([1])
+
+
+def test_a_short_read_while_loading_is_an_error(path, monkeypatch):
+    monkeypatch.setattr("strata.engine.fill.available_ram", lambda: os.truncate(path, 8192) or 1 << 40)
+    with pytest.raises(StrataError, match="become shorter"):
+        open_engine(path)
+
+
+def test_a_mapping_that_is_cut_under_a_pass_is_an_error_and_no_signal(path):
+    with open_engine(path, MAPPED, ram="0") as engine:
+        gate = bytes_at(engine.store.file.stage(5)[0], 64)
+        assert gate.any()
+        os.truncate(path, 8192)
+        assert not gate.any()
+        with pytest.raises(StrataError, match="Cannot read an expert"):
+            engine.window([1])
+
+
+def test_a_fault_in_any_other_mapping_still_ends_the_process(path):
+    script = f"""
+import mmap, os
+from strata.backends.memory import Memory
+from strata.models import model_of
+from strata.pack.pack import Pack, Path
+from strata.tiers.store import TieredStore
+store = TieredStore(model_of(Pack(Path({str(path)!r}))).experts, Memory(), {CPU.simd!r}, mapped=True)
+other = mmap.mmap(os.open({str(path)!r}, os.O_RDONLY), 0, prot=mmap.PROT_READ)
+os.truncate({str(path)!r}, 0)
+other[-1]
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == -signal.SIGBUS
+
+
+def test_without_direct_io_threads_read_and_the_result_is_the_same(mixed_file, request, caplog):
+    ids = random_ids(60)
+    with open_engine(mixed_file) as engine:
+        expected = forced_logits(engine, ids, 20, 4)
+    request.getfixturevalue("no_direct_io")
+    with open_engine(mixed_file, ram="20%", lookahead=Auto("cpu")) as engine:
+        np.testing.assert_array_equal(forced_logits(engine, ids, 20, 4), expected)
+        assert engine.counters()["demand_reads"] > 50 and "page cache" in caplog.text
