@@ -34,7 +34,7 @@ class Machine:
         self.total_ram: int = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
         self.available_ram = available_ram()
         self.cores = max(1, min([_physical_cores(), *_cgroup_cpus()]))
-        self._pool_rates: dict[tuple[int, str], float] = {}
+        self._pool_rates: dict[tuple[int, str, tuple[str, ...]], float] = {}
 
     @cached_property
     def gpu(self) -> Gpu | str:
@@ -46,9 +46,9 @@ class Machine:
         command = [sys.executable, "-P", "-m", "strata.backends.cuda.probe"]
         try:
             probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S, check=True)
-        except subprocess.SubprocessError as error:
+            facts = json.loads(probe.stdout.strip().rpartition("\n")[2])
+        except (subprocess.SubprocessError, OSError, ValueError) as error:
             return f"looking for one failed: {error}"
-        facts = json.loads(probe.stdout.splitlines()[-1])
         return facts.get("error") or Gpu(**facts)
 
     def unused_ram(self, dropping: Iterable[Path] = ()) -> int:
@@ -56,10 +56,10 @@ class Machine:
         evict(dropping)
         return int(min(psutil.virtual_memory().free, available_ram()))
 
-    def pool_rate(self, threads: int, simd: str) -> float:
-        if (threads, simd) not in self._pool_rates:
-            self._pool_rates[threads, simd] = pool_bytes_per_s(threads, simd)
-        return self._pool_rates[threads, simd]
+    def pool_rate(self, threads: int, simd: str, formats: tuple[str, ...] = ("Q8_0",)) -> float:
+        if (key := (threads, simd, formats)) not in self._pool_rates:
+            self._pool_rates[key] = pool_bytes_per_s(*key)
+        return self._pool_rates[key]
 
 
 def available_ram() -> int:

@@ -1,1 +1,1 @@
-"""Policies decide; the engine acts. They see arrays and touch no device, file or clock."""
+"""Policies decide; the engine acts. They are given arrays and timings, and touch no device, file or clock."""

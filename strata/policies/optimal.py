@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.policies.placement import Attentive, Start, Swap
-from strata.tiers.residency import Tier
+from strata.tiers.residency import FILE, RAM
 
 Needs = Sequence[NDArray[np.int64]]  # each window's distinct experts
 
@@ -36,7 +36,7 @@ class Optimal(Attentive):
     def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
         swaps: list[Swap] = []
         for size in set(self._sizes[read].tolist()):
-            residents = np.flatnonzero((tiers.ravel() < Tier.FILE) & (self._sizes == size))
+            residents = np.flatnonzero((tiers.ravel() < FILE) & (self._sizes == size))
             newcomers = read[self._sizes[read] == size]
             newcomers = newcomers[np.argsort(self._next_use[newcomers], kind="stable")[: len(residents)]]
             if len(newcomers):
@@ -54,9 +54,9 @@ def fewest_reads(needs: Needs, start: NDArray[np.uint8], slot_bytes: NDArray[np.
     policy.foresee(needs)
     policy.begin(Start(start, np.arange(start.size), slot_bytes, used=0))
     for experts in needs:
-        read = experts[tiers.flat[experts] == Tier.FILE]
+        read = experts[tiers.flat[experts] == FILE]
         reads.append(len(read))
         policy.observe(experts.astype(np.int32))
         for incoming, outgoing in policy.keep(read, tiers):
-            tiers.flat[incoming], tiers.flat[outgoing] = Tier.RAM, Tier.FILE
+            tiers.flat[incoming], tiers.flat[outgoing] = RAM, FILE
     return np.array(reads, np.int64)

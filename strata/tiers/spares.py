@@ -18,7 +18,7 @@ def _sizes(layout: ExpertSizes, total: int) -> list[int]:
     """The size of each slot. The sizes share `total` by their number of layers, with a floor for each."""
     sizes, layers = np.unique(layout.slot_bytes, return_counts=True)
     counts = np.clip(total * layers // layout.layers, min(total, _LEAST), layers * layout.experts)
-    each: list[int] = np.repeat(sizes, np.minimum(counts, layers * layout.experts)).tolist()
+    each: list[int] = np.repeat(sizes, counts).tolist()
     return each
 
 

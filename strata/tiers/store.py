@@ -71,8 +71,7 @@ class TieredStore(Store):
         self.settle_all(experts, tier, slots)
 
     def copy_all(self, copies: Sequence[Copy]) -> None:
-        for copy in copies:
-            self.memory.copy(*copy)
+        self.memory.copy_all(copies)
 
     def read(self, expert: int, slot: int) -> None:
         self.file.read(expert, slot)

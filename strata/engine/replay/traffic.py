@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from strata.engine.settings import Settings
 from strata.policies.routing import TailSkip
-from strata.tiers.residency import Tier
+from strata.tiers.residency import FILE, RAM
 
 
 class Traffic(NamedTuple):
@@ -27,8 +27,8 @@ def traffic_of(
     needed[TailSkip(settings.skip_rank).served(routed + starts, tiers)] = True
     if predicted is not None:
         foreseen[(predicted[..., : settings.skip_rank or None] + starts)[predicted[:, 0, 0] >= 0]] = True
-    on_file = flat == Tier.FILE
-    resident = flat == Tier.RAM if settings.device == "cuda" else ~on_file
+    on_file = flat == FILE
+    resident = flat == RAM if settings.device == "cuda" else ~on_file
     return Traffic(
         *map(np.flatnonzero, (needed & resident, needed & on_file, needed & on_file & ~foreseen, foreseen & on_file))
     )
