@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from strata.backends.ops import Backend
 from strata.backends.steering import Steering
 from strata.engine.devices import open_device
-from strata.engine.fill import fill_tiers
+from strata.engine.fill import start_fill
 from strata.engine.settings import Settings
 from strata.engine.tiering import Tiering
 from strata.models.model import Model, Network
@@ -48,7 +48,7 @@ def load(
     """`ranking` has the experts hottest first. The dense weights come first, so that only experts can be left out."""
     store, backend = open_device(model.experts, settings, resources)
     network = model.load(backend, settings.max_context)
-    fill_tiers(store, replace(settings, vram=settings.placed_vram), ranking)
+    start_fill(store, replace(settings, vram=settings.placed_vram), ranking)
 
     decision, on_host_thread = policies.lookahead.decide(store.tiers), policies.lookahead.device == "cpu"
     if settings.device == "reference":
