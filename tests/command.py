@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 from hydra.core.utils import env_override
@@ -19,6 +20,7 @@ from strata.runner.sweep import run_sweep
 
 FAULTY = ["tier=static", "tier._target_=tests.faulty.Faulty"]
 PYTHONPATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+_ENVIRONMENT = {"PYTHONPATH": PYTHONPATH, "PYTHONDONTWRITEBYTECODE": ""}  # or each process compiles strata anew
 
 
 class Command:
@@ -30,7 +32,7 @@ class Command:
         return subprocess.Popen(
             [*COMMAND, *(self.defaults if defaults else []), *arguments],
             cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": PYTHONPATH, **environment},
+            env={**os.environ, **_ENVIRONMENT, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -61,10 +63,11 @@ class Command:
     def statuses(self):
         return statuses(self.store)
 
-    def here(self, *arguments, defaults=True):
+    def here(self, *arguments, defaults=True, plots=False):
         """The parent's part in this process, which saves importing MLflow and matplotlib. The children are real."""
         overrides = [*(self.defaults if defaults else []), *(each for each in arguments if each != "-m")]
-        with contextlib.chdir(self.folder), env_override({"PYTHONPATH": PYTHONPATH}):
+        drawing = contextlib.nullcontext() if plots else mock.patch("strata.runner.report.page.draw_all", lambda _: {})
+        with contextlib.chdir(self.folder), env_override(_ENVIRONMENT), drawing:
             self.is_complete = run_sweep(compose_request(overrides, "-m" in arguments)).is_complete
         return self
 

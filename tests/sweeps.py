@@ -78,7 +78,7 @@ def result_for(arm, repeat, speed, prompts=PROMPTS, tokens=64, shape=(4, 8), tex
 def sweep_of(names, within=None, **job):
     """`within` has each arm's group."""
     arms = [replace(default_arm(), name=name, within=within and within[index]) for index, name in enumerate(names)]
-    return Sweep(["threads=1,2"], 3, arms, {name: job_for(**job) for name in names})
+    return Sweep(["threads=1,2", "runs=/home/me/private"], 3, arms, {name: job_for(**job) for name in names})
 
 
 def results_of(sweep, speeds, rounds=3, **result):

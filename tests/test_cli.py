@@ -36,11 +36,11 @@ def strata_run(tmp_path, mixed_file):
 def sweep(tmp_path_factory, mixed_file):
     command = Command(tmp_path_factory.mktemp("sweep"), mixed_file)
     shared = ["memory.vram=10%", "memory.ram=65%", "tier.decay=0.2", "lookahead=none"]
-    return command("-m", "STRATA_RAM_ADAPT=0,8", *shared, STRATA_RAM_ADAPT="2")
+    return command("-m", "STRATA_RAM_ADAPT=0,8", *shared, STRATA_RAM_ADAPT="2", STRATA_RAM_ADPT="1")
 
 
 def test_a_plain_run_prints_its_answers_and_speed(strata_run):
-    [result] = strata_run("+hydra.job.env_set.PYTHONPROFILEIMPORTTIME=1").results
+    [result] = strata_run(PYTHONPROFILEIMPORTTIME="1").results
     assert (result["format"], result["arm"], result["status"], result["lossy"]) == (1, "default", "ok", False)
     assert result["synthetic"] is False and "synthetic" not in strata_run.out
     assert [(r["name"], r["seed"], len(r["output_ids"])) for r in result["requests"]] == [
@@ -51,9 +51,13 @@ def test_a_plain_run_prints_its_answers_and_speed(strata_run):
     assert (result["metrics"]["file_reads_per_token"], result["metrics"]["ram_hit_rate"]) == (0, 1)
     assert strata_run.statuses == ["FINISHED"] * 2
     assert [path.name for path in strata_run.folder.iterdir()] == ["runs"]
-    log = (strata_run.sweep / result["log"]).read_text()
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "numpy" in imported and not imported & {"torch", "mlflow", "cupy"}
+    assert f"=true mlflow ui --backend-store-uri sqlite:///{strata_run.folder}/runs/mlflow.db" in strata_run.out
+    in_child, in_parent = (
+        {line.rpartition("|")[2].strip() for line in log.splitlines()}
+        for log in [(strata_run.sweep / result["log"]).read_text(), strata_run.err]
+    )
+    assert "numpy" in in_child and not in_child & {"torch", "mlflow", "cupy"}
+    assert "mlflow" in in_parent and not in_parent & {"torch", "cupy"}
 
 
 def test_a_sweep_runs_interleaved_rounds_of_fresh_processes(sweep):
@@ -134,12 +138,14 @@ def test_own_requests_and_config_groups_on_the_reference_backend(strata_run, tmp
     assert "decode_tok_s" not in result["metrics"] and result["mlflow_run_id"]
 
 
-def test_an_environment_variable_counts_and_idle_settings_are_recorded(strata_run):
-    arms = ["tier=static,adaptive", "repeats=1"]
-    static, adaptive = strata_run("-m", *arms, STRATA_RAM_ADAPT="3", STRATA_RAM_ADPT="1").results
-    assert "STRATA_RAM_ADAPT=3 has no effect: this tier policy" in static["warnings"][0]
-    assert "STRATA_RAM_ADAPT=3 has no effect: there is no file tier" in adaptive["warnings"][0]
-    assert strata_run.err.count("STRATA_RAM_ADPT has no effect") == 1
+def test_an_environment_variable_counts_and_idle_settings_are_recorded(sweep, mixed_file, monkeypatch):
+    assert all("STRATA_RAM_ADPT has no effect" in result["warnings"][0] for result in sweep.results)
+    assert sweep.err.count("STRATA_RAM_ADPT has no effect") == 1
+    monkeypatch.setenv("STRATA_RAM_ADAPT", "3")
+    arms = compose_request([f"pack.path={mixed_file}", "device=cpu", "tier=static,adaptive"], multirun=True).arms
+    static, adaptive = prepare(arms, Machine()).values()
+    assert "STRATA_RAM_ADAPT=3 has no effect: this tier policy" in static.warnings[0]
+    assert "STRATA_RAM_ADAPT=3 has no effect: there is no file tier" in adaptive.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_sigterm_reaches_a_launcher_s_processes(strata_run, tmp_path, ray_folder
 
 
 def test_another_host_settles_its_own_values_and_runs_a_begun_round_whole(strata_run):
-    strata_run.here("-m", "memory.ram=100%,25%", "repeats=1", "workload.replay=true", "hydra/launcher=submitit_local")
+    strata_run.here("-m", "memory.ram=100%,25%", "repeats=1", "workload.replay=true")
     folder, (first, _) = strata_run.sweep, strata_run.results
     stored = json.loads((folder / "sweep.json").read_text())
     for job in stored["jobs"].values():
@@ -95,13 +95,12 @@ def test_another_host_settles_its_own_values_and_runs_a_begun_round_whole(strata
     first["host"]["name"] = "elsewhere"
     (folder / "sweep.json").write_text(json.dumps(stored))
     (folder / "results.jsonl").write_text(json.dumps(first) + "\n")
-    (folder / "hosts" / f"{platform.node()}.json").unlink()
 
     _, *here = strata_run.here(f"resume={folder}", "hydra/launcher=submitit_local", defaults=False).results
     assert [(result["repeat"], result["host"]["name"]) for result in here] == [(0, platform.node())] * 2
     assert {result["conditions"]["threads"] for result in here} == {first["conditions"]["threads"]}
     assert {tuple(request["output_ids"]) for result in here for request in result["requests"]} == {(5, 6, 7)}
-    assert strata_run.comparison[1]["rounds_paired"] == 1
+    assert strata_run.comparison[1]["rounds_paired"] == 1 and (folder / "hosts" / f"{platform.node()}.json").exists()
 
 
 def test_a_host_s_refusal_is_one_line_that_names_it(strata_run):

@@ -1,21 +1,26 @@
 """Processes that fail, parents that are stopped, and stores that are down or shared."""
 
 import contextlib
+import fcntl
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
 import pytest
+from hydra.core.utils import env_override
 from mlflow import MlflowClient
 
 from strata.errors import StrataError
 from strata.runner.method.lock import machine_to_ourselves
-from tests.command import FAULTY, Command, free_port, has_ended, overlap, statuses, wait_until
+from tests.command import FAULTY, Command, free_port, has_ended, statuses, wait_until
 
 
 @pytest.fixture
@@ -23,18 +28,45 @@ def strata_run(tmp_path, mixed_file):
     return Command(tmp_path, mixed_file)
 
 
-def test_failing_arms_are_recorded_with_reason_and_log_and_the_others_run(strata_run):
-    arms = ["+tier.fault=raise,segfault,allocate,kill,none", "memory.ram=50%,900TiB"]
-    strata_run("-m", *FAULTY, *arms, "+hydra.job.env_set.FAULT_TEXT=planted", "repeats=1", status=1)
-    *failed, fine = strata_run.results[::2]
-    assert [result["status"] for result in [*failed, fine]] == ["failed"] * 4 + ["ok"]
-    reasons = ["RuntimeError: planted", "signal 11", "MemoryError", "lack of memory"]
-    logs = ["Traceback", "in observe", "Traceback", "oom_score_adj 1000"]
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory, mixed_file):
+    """Six arms that fail, each in its own way, and then one that only talks too much."""
+    arms = {fault: [f"+tier.fault={fault}"] for fault in ("raise", "segfault", "allocate", "kill", "exit")}
+    arms |= {"refused": ["+tier.fault=none", "memory.ram=900TiB"], "chatter": ["+tier.fault=chatter"]}
+    arms["raise"] += ["+hydra.job.env_set.FAULT_TEXT=planted", "+hydra.job.env_set.PYTHONPROFILEIMPORTTIME=1"]
+    entries = ",".join(f"{{name:{name},overrides:{overrides}}}" for name, overrides in arms.items())
+    command = Command(tmp_path_factory.mktemp("failures"), mixed_file)
+    return command("-m", *FAULTY, f"arms=[{entries}]", "repeats=1", "workload.max_tokens=12", status=1)
+
+
+def test_failing_arms_are_recorded_with_reason_and_log_and_the_others_run(failures):
+    *failed, refused, _ = failures.results
+    assert [result["status"] for result in failures.results] == ["failed"] * 6 + ["ok"]
+    reasons = ["RuntimeError: planted", "signal 11", "MemoryError", "lack of memory", "status 0 and no result"]
+    logs = ["Traceback", "in observe", "Traceback", "oom_score_adj 1000", ""]
     for result, reason, log in zip(failed, reasons, logs, strict=True):
-        assert reason in result["error"] and log in (strata_run.sweep / result["log"]).read_text()
-    assert all("impossible budget" in each["error"] and each["pid"] is None for each in strata_run.results[1::2])
-    assert strata_run.statuses == ["FAILED"] * 10 + ["FINISHED"]
-    assert [entry["verdict"] for entry in strata_run.comparison] == ["baseline"] + ["unclear"] * 9
+        assert reason in result["error"] and log in (failures.sweep / result["log"]).read_text()
+        run = failures.store.get_run(result["mlflow_run_id"])
+        assert run.info.status == "FAILED" and reason in run.data.tags["error"]
+    assert "impossible budget" in refused["error"] and refused["pid"] is None
+    assert failures.statuses == ["FAILED"] * 7 + ["FINISHED"]
+    assert [entry["verdict"] for entry in failures.comparison] == ["baseline"] + ["unclear"] * 6
+    assert str(failures.folder) not in (failures.sweep / "summary.md").read_text()
+
+
+def test_a_failure_is_shown_before_the_next_arm_ends(failures):
+    shown = re.findall(r"^(?:error: |\[\d/7\] )(\w+)", failures.err, re.M)
+    assert shown == [result["arm"] for result in failures.results for _ in range(2)][:-1]
+
+
+def test_megabytes_of_result_and_of_log_stall_nothing(failures):
+    result = failures.results[-1]
+    assert len(json.dumps(result)) > 2e6 and (failures.sweep / result["log"]).stat().st_size > 2e6
+
+
+def test_an_arm_s_environment_is_there_before_any_import_and_gone_for_the_next(failures):
+    own, following = ((failures.sweep / result["log"]).read_text() for result in failures.results[:2])
+    assert re.search(r"^import time:.* encodings$", own, re.M) and "import time:" not in following
 
 
 def test_a_process_that_hangs_is_ended_and_its_log_says_where(strata_run, tmp_path):
@@ -49,12 +81,14 @@ def test_a_process_that_hangs_is_ended_and_its_log_says_where(strata_run, tmp_pa
 def test_a_stopped_sweep_leaves_no_child_and_resumes(strata_run, tmp_path, how):
     """test_cluster.py sends SIGTERM."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job passes on that it ignores it
-    marker, arguments = tmp_path / "hanging", ["-m", *FAULTY, "+tier.fault=none,hang", "repeats=2"]
+    marker, arguments = tmp_path / "hanging", ["-m", *FAULTY, "+tier.fault=none,hang", "repeats=1"]
     runner = strata_run.start(*arguments, HANG_MARKER=str(marker))
     try:
         wait_until(lambda: marker.exists() and marker.read_text())
         with pytest.raises(StrataError, match="Another strata-run"):
             strata_run.here(f"resume={strata_run.sweep}", defaults=False)
+        with Path(os.environ["STRATA_LOCK_DIR"], "strata-timing.lock").open() as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     finally:
         runner.send_signal(how)
         runner.communicate(timeout=120)
@@ -72,26 +106,33 @@ def test_a_stopped_sweep_leaves_no_child_and_resumes(strata_run, tmp_path, how):
             strata_run.here(*arguments, "threads=1", resume)
         strata_run.here(*arguments, resume)
 
-    after = strata_run.results
-    assert [old | {"mlflow_run_id": new["mlflow_run_id"]} for old, new in zip(before, after, strict=False)] == after[
-        :-3
-    ]
-    finished = [(result["arm"], result["repeat"]) for result in after if result["status"] == "ok"]
-    assert sorted(finished) == [(f"+tier.fault={fault}", repeat) for fault in ("hang", "none") for repeat in (0, 1)]
-    assert strata_run.statuses.count("FINISHED") == 5 and "RUNNING" not in strata_run.statuses
+    *kept, added = strata_run.results
+    assert [old | {"mlflow_run_id": new["mlflow_run_id"]} for old, new in zip(before, kept, strict=True)] == kept
+    assert (added["arm"], added["repeat"], added["status"]) == ("+tier.fault=hang", 0, "ok")
+    assert strata_run.statuses.count("FINISHED") == 3 and "RUNNING" not in strata_run.statuses
 
 
-def test_a_sweep_stored_without_the_newer_fields_resumes(strata_run):
-    strata_run.here("repeats=1")
-    stored, [result] = json.loads((strata_run.sweep / "sweep.json").read_text()), strata_run.results
-    stored = {key: stored[key] for key in ("format", "overrides", "rounds", "arms", "jobs", "mlflow_run_id")}
-    result = dict(list(result.items())[: list(result).index("speed_over_time") + 1])
-    [arm] = stored["arms"]
-    del result["synthetic"], stored["jobs"]["default"]["synthetic"], arm["within"], arm["config"]["pack"]["size"]
-    (strata_run.sweep / "sweep.json").write_text(json.dumps(stored))
-    (strata_run.sweep / "results.jsonl").write_text(json.dumps(result) + "\n")
-    old, new = strata_run.here(f"resume={strata_run.sweep}", "repeats=2").results
-    assert old == result and (new["answer_hash"], new["repeat"], new["synthetic"]) == (old["answer_hash"], 1, False)
+@contextlib.contextmanager
+def files_limited_to(size):
+    """As on a full disk, a write is cut short, and the next one fails."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_explained_and_costs_no_recorded_result(strata_run, capsys):
+    folder = strata_run.here("repeats=2").sweep
+    files, recorded = set(folder.glob("*.*")), (folder / "results.jsonl").read_bytes()
+    for room in (0, len(recorded) + 100):  # for nothing; for all but the next result
+        with pytest.raises(StrataError) as refusal, files_limited_to(room):
+            strata_run.here(f"resume={folder}", "repeats=3", defaults=False)
+        assert re.fullmatch(rf"Cannot write to {folder}.*Make room, and run strata-run resume=.*", str(refusal.value))
+        assert (folder / "results.jsonl").read_bytes() == recorded and set(folder.glob("*.*")) == files
+    results = strata_run.here(f"resume={folder}", defaults=False).results
+    assert [result["repeat"] for result in results] == [0, 1, 2] and strata_run.statuses == ["FINISHED"] * 4
 
 
 def test_resume_notices_a_changed_model_and_another_host(strata_run, tmp_path, mixed_file):
@@ -106,34 +147,32 @@ def test_resume_notices_a_changed_model_and_another_host(strata_run, tmp_path, m
     assert second["host"] == first["host"] and "cpu changed" in second["warnings"][0]
 
 
-def test_a_store_that_cannot_be_used_is_explained_before_loading(strata_run, tmp_path):
+@pytest.mark.parametrize(("uri", "reason"), [("", "not a database"), ("file:mlruns", "filesystem|file store")])
+def test_a_store_that_cannot_be_used_is_explained_before_loading(strata_run, tmp_path, monkeypatch, uri, reason):
     (tmp_path / "runs").mkdir()
-    (tmp_path / "runs" / "mlflow.db").write_text("not a database, but long enough to be looked at")
-    with pytest.raises(StrataError, match="Cannot open the MLflow store"):
+    (tmp_path / "runs" / "mlflow.db").write_text("some text, which is long enough to be looked at")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    with pytest.raises(StrataError, match=f"Cannot open the MLflow store .*({reason}).* chooses another"):
         strata_run.here()
     assert not list(tmp_path.glob("runs/*/"))
 
 
-def every_result(command):
-    return [json.loads(line) for path in command.folder.glob("runs/*/results.jsonl") for line in path.open("rb")]
-
-
-def test_two_hosts_share_a_new_store(strata_run, tmp_path):
-    processes = [strata_run.start(STRATA_LOCK_DIR=str(tmp_path / host)) for host in "ab"]
-    errors = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], errors
-    assert strata_run.statuses == ["FINISHED"] * 4
-    assert len({strata_run.store.get_run(r["mlflow_run_id"]).info.run_id for r in every_result(strata_run)}) == 2
-
-
-def test_two_sweeps_on_one_machine_take_turns(strata_run):
-    with machine_to_ourselves():  # so that both are ready to go at the same moment
-        processes = [strata_run.start(), strata_run.start()]
-        greetings = [process.stderr.readline() for process in processes]
-    errors = [process.communicate(timeout=300)[1] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], errors
+def test_commands_wait_for_their_machines_and_then_share_a_new_store(strata_run, tmp_path):
+    shared = {"MLFLOW_TRACKING_URI": "sqlite:///runs/mlflow.db"}
+    with contextlib.ExitStack() as locks:  # so that both are ready to go at the same moment
+        processes = []
+        for host in "ab":
+            with env_override({"STRATA_LOCK_DIR": str(tmp_path / host)}):
+                locks.enter_context(machine_to_ourselves())
+                processes.append(strata_run.start(f"runs={host}", **shared))
+        greetings, released = [process.stderr.readline() for process in processes], time.time()
+    outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
     assert all(b"Waiting for another strata-run" in line for line in greetings)
-    assert len(every_result(strata_run)) == 2 and not overlap(every_result(strata_run))
+    assert all(f"sqlite:///{tmp_path}/runs/mlflow.db" in out.decode() for out, _ in outputs)
+    results = [json.loads(path.read_bytes()) for path in tmp_path.glob("?/*/results.jsonl")]
+    assert min(result["started"] for result in results) > released and strata_run.statuses == ["FINISHED"] * 4
+    assert len({strata_run.store.get_run(result["mlflow_run_id"]).info.run_id for result in results}) == 2
 
 
 @contextlib.contextmanager

@@ -106,7 +106,7 @@ def test_the_report_and_the_summary_say_how_it_was_measured_and_what_went_wrong(
     facts = ["strata-run -m threads=1,2", "Ryzen 5 5600", "model.gguf (synthetic)", "the pack has no MTP head"]
     facts += ["The machine was busy.", f"{NAMES[1]}: Pinning was refused.", "round 0, 1, 2: It crashed <b>."]
     for text in (page.text, markdown_of(findings).text):
-        assert [fact for fact in facts if fact not in text] == []
+        assert [fact for fact in facts if fact not in text] == [] and "/home/me" not in text
     assert "the last <words>" in page.text and page.text.count("early") < 30
     assert ["disk_read_mib", "-", "1,234", "-", "-", "-", "-"] in page.rows
 

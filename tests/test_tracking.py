@@ -1,6 +1,9 @@
 """The tracker on a real store, which catches up with a sweep's folder whatever happened in between."""
 
+import shutil
 import socket
+import sqlite3
+import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +26,7 @@ def runs(tmp_path_factory):
 
 
 class Case:
-    """A sweep with an experiment of its own, since a store takes seconds to make."""
+    """A sweep with an experiment of its own, in a store that all share."""
 
     def __init__(self, runs, name):
         self.runs, self.name, self.folder = runs, name, runs / "a sweep's folder"
@@ -164,3 +167,35 @@ def test_a_failed_process_has_its_reason_and_log_and_fails_its_arm(case):
     assert {kind for kind, status in case.census if status == "FAILED"} == {"sweep", "arm", "process"}
     assert case.store.get_run(id).data.tags["error"] == "It crashed."
     assert Path(case.store.download_artifacts(id, "stderr.log")).read_text() == "the last words"
+
+
+def test_an_experiment_that_another_runner_has_just_made_is_accepted(case, monkeypatch):
+    real = MlflowClient.create_experiment
+
+    def too_late(*arguments):
+        real(*arguments)
+        real(*arguments)
+
+    monkeypatch.setattr(MlflowClient, "create_experiment", too_late)
+    assert all(case.close()) and case.census == WHOLE
+
+
+def test_a_busy_database_is_waited_for(case):
+    (tracker := Tracker(case.runs)).check(quickly=False)
+    other = sqlite3.connect(case.runs / "mlflow.db", check_same_thread=False)
+    other.execute("BEGIN EXCLUSIVE")
+    threading.Timer(0.5, other.close).start()
+    assert all(case.close(tracker)) and not tracker.is_behind and case.census == WHOLE
+
+
+def test_a_kill_while_the_store_is_made_leaves_none_that_is_broken(tmp_path, monkeypatch):
+    def dying(source, target):
+        Path(target).write_bytes(Path(source).read_bytes()[:10_000])
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(shutil, "copyfile", dying)
+        Tracker(tmp_path).check(quickly=False)
+    Tracker(tmp_path).check(quickly=False)
+    experiments = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_experiments()
+    assert [each.artifact_location.startswith(tmp_path.as_uri()) for each in experiments] == [True, True]

@@ -2,35 +2,29 @@
 
 import logging
 import shlex
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Protocol
 
 from strata.errors import StrataError
 from strata.runner.arm.tracing import publish_profiles
 from strata.runner.cluster.inbox import Inbox
-from strata.runner.config.compose import SweepRequest, flatten
+from strata.runner.config.compose import SweepRequest
 from strata.runner.config.options import read_options
-from strata.runner.config.sweep_keys import SweepKeys
+from strata.runner.definition import define_sweep
+from strata.runner.hosts import Hosts, hosts_of
 from strata.runner.method.confounds import confounds
 from strata.runner.method.lock import machine_to_ourselves
-from strata.runner.method.ratio import FIRST_ROUNDS, more_rounds
-from strata.runner.process import Limits
+from strata.runner.method.ratio import more_rounds
 from strata.runner.progress import Progress
 from strata.runner.records.comparison import compare, finished, write_comparison
 from strata.runner.records.findings import Findings
-from strata.runner.records.folder import Sweep, SweepFolder
+from strata.runner.records.folder import Sweep, SweepFolder, writing_in
 from strata.runner.records.results import Result
 from strata.runner.records.tracking import Tracker
-from strata.runner.rounds import Round, run_round, settled
-from strata.runner.untimed.passes import with_untimed_passes
+from strata.runner.rounds import Round, settled
 from strata.terminal import holding_interrupts
 
 _log = logging.getLogger(__name__)
-_RESUME_ALONE = "Give resume= alone to go on with it."
-_ROUNDS_OF_A_SWEEP = 4
 
 
 @dataclass(frozen=True)
@@ -43,21 +37,22 @@ def run_sweep(request: SweepRequest, quiet: bool = False) -> Outcome:
     """`quiet` leaves out the closing tables."""
     with ExitStack() as resources:
         folder = resources.enter_context(closing(SweepFolder.reopen(request.resume))) if request.resume else None
-        sweep = _with_keys(_resumed(request, folder.load()) if folder else _new(request), request)
-        if request.launcher:
-            for arm in request.arms * (not folder):
-                read_options(arm.config)  # a typo should not wait in a cluster's queue
-        else:
+        sweep = define_sweep(request, folder.load() if folder else None)
+        if not request.launcher:
             if any(arm.is_timed for arm in sweep.arms):  # from now on: another's load would distort automatic budgets
                 resources.enter_context(machine_to_ourselves())
             sweep = _runnable(settled(sweep))
+        elif not folder:
+            for arm in request.arms:
+                read_options(arm.config)  # a typo should not wait in a cluster's queue
         tracker = Tracker(folder.path.parent if folder else request.runs)
         tracker.check(quickly=sweep.is_one_process)
         folder = folder or resources.enter_context(closing(SweepFolder.create(request.runs)))
+        resources.enter_context(writing_in(folder.path))
         runner, status = _Runner(sweep, folder, tracker), "failed"
         try:
             with ExitStack() as connection:
-                status = runner.run(_hosts(request, folder.path, connection))
+                status = runner.run(hosts_of(request.launcher, folder.path, connection))
         except KeyboardInterrupt:
             status = "interrupted"
             raise
@@ -70,43 +65,6 @@ def run_sweep(request: SweepRequest, quiet: bool = False) -> Outcome:
     return Outcome(status == "ok", findings)
 
 
-def _new(request: SweepRequest) -> Sweep:
-    is_noisy = request.multirun and any(arm.is_timed for arm in request.arms)
-    return Sweep(request.overrides, _ROUNDS_OF_A_SWEEP if is_noisy else 1, request.arms, {})
-
-
-def _resumed(request: SweepRequest, stored: Sweep) -> Sweep:
-    if request.resume and request.runs not in (request.resume.parent, Path(SweepKeys.runs).absolute()):
-        _log.warning(f"runs has no effect: a resumed sweep stays in {request.resume.parent}.")
-    if request.names_arms:
-        names, asked = [arm.name for arm in stored.arms], [arm.name for arm in request.arms]
-        if names != asked:
-            raise StrataError(f"{request.resume} has the arms {names}, not {asked}. {_RESUME_ALONE}")
-        for old, new in zip(stored.arms, request.arms, strict=True):
-            now = dict(flatten(new.config))
-            for key, value in flatten(old.config):
-                if str(now.get(key)) != str(value):
-                    raise StrataError(f"{request.resume} ran with {key}={value}, not {now.get(key)}. {_RESUME_ALONE}")
-        stored.arms = [replace(old, within=new.within) for old, new in zip(stored.arms, request.arms, strict=True)]
-    return stored
-
-
-def _with_keys(sweep: Sweep, request: SweepRequest) -> Sweep:
-    """What the request does not name stays as it is."""
-    given = dict(request.sweep_keys)
-    compare = {key.removeprefix("compare."): value for key, value in given.items() if key.startswith("compare.")}
-    sweep = replace(sweep, timeout=given.get("timeout", sweep.timeout), compare=replace(sweep.compare, **compare))
-    if given.get("repeats") == "auto":
-        sweep = replace(sweep, auto=True, rounds=max(FIRST_ROUNDS, sweep.rounds if request.resume else 0))
-    elif given.get("repeats"):
-        sweep = replace(sweep, auto=False, rounds=int(given["repeats"]))
-    if sweep.auto and all(sweep.baseline_of(arm) is arm for arm in sweep.arms):
-        raise StrataError("repeats=auto needs two arms to compare. Give a number of rounds.")
-    for key in sorted(compare.keys() & {"width", "minutes"}) * (not sweep.auto):
-        _log.warning(f"compare.{key} has no effect without repeats=auto.")
-    return sweep
-
-
 def _runnable(sweep: Sweep) -> Sweep:
     if not sweep.jobs:
         raise StrataError("\n".join(dict.fromkeys(sweep.refusals.values())))
@@ -117,56 +75,28 @@ def _show(findings: Findings, status: str, tracker: Tracker, request: SweepReque
     from strata.runner.summary import show_summary  # rich would delay the first token
 
     show_summary(findings)
-    path, uri = findings.folder, tracker.shown_uri
+    path = findings.folder
     print(f"Results: {path / 'results.jsonl'}")
     if not findings.sweep.is_one_process:
         print(f"Report:  {path / 'report.html'}")
-    print(f"MLflow:  {uri if uri.startswith('http') else f'mlflow ui --backend-store-uri {shlex.quote(uri)}'}")
+    print(f"MLflow:  {tracker.store.viewer}")
     if status != "ok" or tracker.is_behind:
         launcher = request.launcher.overrides if request.launcher and status != "ok" else []
         command = ["strata-run", f"resume={path}", *launcher]
         print(f"{'Upload' if status == 'ok' else 'Resume'}:  {shlex.join(command)}")
 
 
-class _Hosts(Protocol):
-    def plan(self, sweep: Sweep) -> Sweep:
-        """The sweep with all that its rounds need."""
-
-    def run(self, sweep: Sweep, rounds: list[Round], take: Callable[[Result], None]) -> None:
-        """Calls `take` with each result, at least once."""
-
-
-class _ThisMachine:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def plan(self, sweep: Sweep) -> Sweep:
-        return with_untimed_passes(sweep, self._folder, Limits(sweep.timeout_s))
-
-    def run(self, sweep: Sweep, rounds: list[Round], take: Callable[[Result], None]) -> None:
-        for due in rounds:
-            for result in run_round(sweep, due, self._folder, Limits(sweep.timeout_s)):
-                take(result)
-
-
-def _hosts(request: SweepRequest, folder: Path, connection: ExitStack) -> _Hosts:
-    if not request.launcher:
-        return _ThisMachine(folder)
-    from strata.runner.cluster.launcher import Cluster
-
-    return Cluster(request.launcher, folder, connection)
-
-
 class _Runner:
     def __init__(self, sweep: Sweep, folder: SweepFolder, tracker: Tracker) -> None:
         self._sweep, self._folder, self._tracker = sweep, folder, tracker
+        self._kept = set(map(_identity, folder.results))
         folder.save(sweep)
         left_behind = Inbox(folder.path)  # by the hosts of a parent that was killed
         left_behind.close()
         left_behind.collect(self._keep)
         self._progress = Progress(sweep, folder.results)
 
-    def run(self, hosts: _Hosts) -> str:
+    def run(self, hosts: Hosts) -> str:
         sweep = self._sweep = _runnable(hosts.plan(self._sweep))
         self._folder.save(sweep)
         for job in sweep.jobs.values():
@@ -176,12 +106,8 @@ class _Runner:
                 _log.info("The model is synthetic: it has Flash-Next's routing statistics, and its text means nothing.")
         first = 0
         while first < sweep.rounds:
-            due = self._lacking(first)
-            # A launcher gets all rounds at once, to spread them. Here, MLflow catches up after each.
-            for rounds in [[each] for each in due] if isinstance(hosts, _ThisMachine) else [due] * bool(due):
-                hosts.run(sweep, rounds, self._take)
-                if not sweep.is_one_process:
-                    self._note(self._tracker.upload(self._folder.path, sweep, self._folder.results))
+            if due := self._lacking(first):
+                hosts.run(sweep, due, self._take, self._upload)
             first, sweep.rounds = sweep.rounds, sweep.rounds + (self._more_rounds() if sweep.auto else 0)
             self._folder.save(sweep)
         return "failed" if self._lacking(0) or sweep.failed_passes else "ok"
@@ -233,16 +159,24 @@ class _Runner:
 
     def _keep(self, result: Result) -> bool:
         """False if it is on disk already."""
-        identity = result.arm, result.repeat, result.started
-        if any((other.arm, other.repeat, other.started) == identity for other in self._folder.results):
+        if _identity(result) in self._kept:
             return False
         with holding_interrupts():
             self._folder.add(result)
+            self._kept.add(_identity(result))
         return True
+
+    def _upload(self) -> None:
+        if not self._sweep.is_one_process:
+            self._note(self._tracker.upload(self._folder.path, self._sweep, self._folder.results))
 
     def _note(self, run_ids: list[str | None]) -> None:
         self._folder.save(self._sweep)
         self._folder.set_run_ids(run_ids)
+
+
+def _identity(result: Result) -> tuple[str, int, float]:
+    return result.arm, result.repeat, result.started
 
 
 def _time_at_work(results: list[Result]) -> float:

@@ -46,13 +46,14 @@ class Cluster:
         [planned] = self._launch([self._worker(sweep).plan])
         return planned
 
-    def run(self, sweep: Sweep, rounds: list[Round], take: Callable[[Result], None]) -> None:
+    def run(self, sweep: Sweep, rounds: list[Round], take: Callable[[Result], None], idle: Callable[[], None]) -> None:
         # submitit's local executor starts all its jobs at once, on this one machine.
         for batch in [[due] for due in rounds] if self._launcher.name == "submitit_local" else [rounds]:
             with self._collecting(take):
                 returned = self._launch([partial(self._worker(sweep).run, due) for due in batch])
             for result in (result for results in returned for result in results):
                 take(result)
+        idle()
 
     def _worker(self, sweep: Sweep) -> Worker:
         return Worker(sweep, self._folder, self._inbox, Path.cwd())
@@ -92,11 +93,15 @@ class Cluster:
     @contextlib.contextmanager
     def _collecting(self, take: Callable[[Result], None]) -> Iterator[None]:
         """In a thread, because a launcher returns only when all its jobs have ended."""
-        done = threading.Event()
+        done, failures = threading.Event(), list[OSError]()
 
         def collect() -> None:
-            while not done.wait(_LOOK_EVERY_S):
-                self._inbox.collect(take)
+            try:
+                while not done.wait(_LOOK_EVERY_S):
+                    self._inbox.collect(take)
+            except OSError as error:  # nothing more can be recorded
+                failures.append(error)
+                self._inbox.close()
 
         collector = threading.Thread(target=collect)
         collector.start()
@@ -109,6 +114,8 @@ class Cluster:
         finally:
             done.set()
             collector.join()
+            if failures:
+                raise failures[0]
             self._inbox.collect(take)
 
 

@@ -4,7 +4,7 @@ import re
 import shlex
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -86,9 +86,10 @@ class ArmFindings:
     @cached_property
     def request_metrics(self) -> dict[str, dict[str, float]]:
         """By the request's name: medians over the rounds and seeds."""
-        requests = [request for result in self.finished for request in result.requests]
-        names = dict.fromkeys(request["name"] for request in requests)
-        return {name: medians(request["metrics"] for request in requests if request["name"] == name) for name in names}
+        by_name: dict[str, list[dict[str, float]]] = {}
+        for request in (request for result in self.finished for request in result.requests):
+            by_name.setdefault(request["name"], []).append(request["metrics"])
+        return {name: medians(records) for name, records in by_name.items()}
 
 
 @dataclass(frozen=True)
@@ -111,13 +112,15 @@ class Findings:
             groups.setdefault(comparison.baseline_arm, []).append(found)
         return list(groups.values())
 
-    @property
+    @cached_property
     def arms(self) -> list[ArmFindings]:
         return [arm for group in self.groups for arm in group]
 
     @property
     def command(self) -> str:
-        return printable(shlex.join(["strata-run", "-m", *self.sweep.overrides]))
+        """For others to repeat, so without the output folder."""
+        overrides = (override for override in self.sweep.overrides if not re.match(r"\+*runs=", override))
+        return printable(shlex.join(["strata-run", "-m", *overrides]))
 
     @property
     def failures(self) -> list[list[Result]]:
@@ -126,7 +129,7 @@ class Findings:
         for arm in self.arms:
             done = {result.repeat for result in arm.finished}
             found.append(list({result.repeat: result for result in arm.results if result.repeat not in done}.values()))
-        return [results for results in found if results]
+        return [[replace(r, error=self._within_folder(r.error or "")) for r in results] for results in found if results]
 
     @property
     def all_warnings(self) -> list[str]:
@@ -135,10 +138,13 @@ class Findings:
         for result in self.results:
             for warning in result.warnings:
                 givers.setdefault(warning, {})[result.arm] = None
-        return self.warnings + [
+        return [self._within_folder(warning) for warning in self.warnings] + [
             warning if len(arms) == len(self.sweep.arms) else f"{'; '.join(arms)}: {warning}"
             for warning, arms in givers.items()
         ]
+
+    def _within_folder(self, message: str) -> str:
+        return message.replace(f"{self.folder}/", "")
 
 
 def colour_of(sweep: Sweep, arm: Arm) -> str:

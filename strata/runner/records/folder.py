@@ -1,11 +1,14 @@
 """A sweep's folder: what it is to run (sweep.json), its results, and a folder for each process."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import json
 import math
 import os
+import shlex
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +23,7 @@ from strata.runner.records.results import Result, append_result, recover_results
 
 FORMAT = 1
 _TIMEOUT_OF_A_SWEEP_S = 3600
+_NO_ROOM, _NO_RIGHT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EROFS, errno.EACCES)
 
 
 @dataclass
@@ -72,7 +76,8 @@ class SweepFolder:
             raise StrataError(f"Another strata-run is working on {path}.") from error
         except OSError:
             pass  # some network file systems cannot lock a folder
-        self.results = recover_results(path / "results.jsonl")
+        with writing_in(path):
+            self.results = recover_results(path / "results.jsonl")
 
     @staticmethod
     def create(runs: Path) -> "SweepFolder":
@@ -98,9 +103,25 @@ class SweepFolder:
         self.results.append(result)
 
     def set_run_ids(self, ids: list[str | None]) -> None:
-        if ids != [result.mlflow_run_id for result in self.results]:
-            write_run_ids(self.path / "results.jsonl", ids)
-            self.results = [replace(result, mlflow_run_id=run) for result, run in zip(self.results, ids, strict=True)]
+        if changed := {index: id for index, id in enumerate(ids) if id != self.results[index].mlflow_run_id}:
+            write_run_ids(self.path / "results.jsonl", changed)
+            self.results = [replace(result, mlflow_run_id=id) for result, id in zip(self.results, ids, strict=True)]
+
+
+@contextlib.contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Explains a write that a sweep's folder refuses. Each of its records is whole or absent even then."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM + _NO_RIGHT:
+            raise
+        remedy = "Make room" if error.errno in _NO_ROOM else "Make it writable"
+        command = shlex.join(["strata-run", f"resume={folder}"]) if (folder / "sweep.json").exists() else "it again"
+        raise StrataError(
+            f"Cannot write to {error.filename or folder}: {error.strerror}. No recorded result is lost. "
+            f"{remedy}, and run {command}"
+        ) from error
 
 
 def save_sweep(path: Path, sweep: Sweep) -> None:

@@ -45,18 +45,23 @@ class Result:
 
 
 def append_result(path: Path, result: Result) -> None:
-    with path.open("ab") as file:
-        file.write(_line({"format": FORMAT, **asdict(result)}))
-        file.flush()
-        os.fsync(file.fileno())
+    """Whole or not at all."""
+    with path.open("ab", buffering=0) as file:
+        end, line = file.tell(), _line({"format": FORMAT, **asdict(result)})
+        try:
+            while line:
+                line = line[file.write(line) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(end)
+            raise
 
 
-def write_run_ids(path: Path, ids: list[str | None]) -> None:
-    """Fills in `mlflow_run_id`, which is known only after the line is safe on disk. Nothing else changes."""
-    lines = [line for line in path.read_bytes().split(b"\n") if line.strip()]
-    with replacing(path) as partial, partial.open("wb") as file:
-        for line, run_id in zip(lines, ids, strict=True):
-            file.write(_line(json.loads(line) | {"mlflow_run_id": run_id}))
+def write_run_ids(path: Path, ids: dict[int, str | None]) -> None:
+    """Sets `mlflow_run_id`, which is known only after a line is safe on disk, by the line's index."""
+    with path.open("rb") as old, replacing(path) as partial, partial.open("wb") as new:
+        for index, line in enumerate(filter(bytes.strip, old)):
+            new.write(_line(json.loads(line) | {"mlflow_run_id": ids[index]}) if index in ids else line)
 
 
 def recover_results(path: Path) -> list[Result]:
@@ -88,6 +93,6 @@ def _parse(line: bytes, where: str) -> Result:
         fields = json.loads(line)
         if (found := fields.pop("format")) != FORMAT:
             raise StrataError(f"{where} has format {found}, and this strata reads format {FORMAT}. Upgrade strata.")
-        return Result(**fields)
+        return Result(**{key: fields[key] for key in fields.keys() & Result.__annotations__})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StrataError(f"{where} is damaged ({error}). Delete the line to run that process again.") from error

@@ -1,6 +1,7 @@
 """The numbers behind the plots."""
 
 import itertools
+from bisect import bisect
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,11 +94,12 @@ def _conversation(result: Result) -> Conversation:
     """A result with no timeline has its speeds, and each request's reads as a whole."""
     points = result.timeline or [{"token": token, "tok_s": speed} for token, speed in result.speed_over_time]
     lengths = [int(request["metrics"].get("decode_tokens", 0)) for request in result.requests]
+    tokens = [point["token"] for point in points]
     found: Conversation = {}
     for request, (first, last) in zip(
         result.requests, itertools.pairwise(itertools.accumulate(lengths, initial=0)), strict=True
     ):
-        own = [point for point in points if first < point["token"] <= last]
+        own = points[bisect(tokens, first) : bisect(tokens, last)]
         edges = itertools.pairwise([0, *(point["token"] - first for point in own)])
         figures = (request["metrics"] | point for point in own)
         found[request["name"], request["seed"]] = [
