@@ -1,46 +1,227 @@
+"""Prompt files. The standard library and PyYAML write them, and the reader must give back what went in."""
+
+import cProfile
+import csv
+import io
 import json
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from strata.errors import StrataError
+from strata.runner.config.prompts.entries import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 from strata.runner.config.workload import Request, read_requests
 
+ROOT = Path(__file__).parents[1]
+HI = [{"role": "user", "content": "Hi"}]
+BRIEF = [{"role": "system", "content": "Be brief."}, *HI]
 
-def read(tmp_path, text):
-    (path := tmp_path / "requests.jsonl").write_bytes(text.encode())
-    return read_requests({"path": str(path)})
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("私の prompts")
+
+    def read(suffix, text, encoding="utf-8"):
+        (path := folder / f"requests{suffix}").write_bytes(text.encode(encoding))
+        return read_requests({"path": str(path)})
+
+    return read
 
 
-def test_each_kind_of_request(tmp_path):
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "${x} {{ y }}\u2028?"}]
-    lines = [
-        {"name": "first", "system": "Be brief.", "prompt": chat[1]["content"]},
-        {"messages": chat},
-        {"text": "Once"},
-        {"ids": [1, 2]},
+def prompts(requests):
+    return [request.messages[-1]["content"] for request in requests]
+
+
+def table(rows, **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), rows[0], **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+WRITERS = [
+    (".jsonl", lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)),
+    (".json", lambda rows: json.dumps(rows, indent=2)),
+    (".JSON", lambda rows: json.dumps({"version": [1], "requests": rows}, indent=2, ensure_ascii=False)),
+    (".yaml", lambda rows: yaml.safe_dump(rows, allow_unicode=True)),
+    (".yml", lambda rows: yaml.safe_dump({"data": rows})),
+    (".yaml", yaml.safe_dump_all),
+    (".csv", lambda rows: table(rows, lineterminator="\n")),
+    (".csv", lambda rows: "sep=;\nMy prompts;;\n;;\n" + table(rows, delimiter=";", lineterminator="\n") + ";;\n"),
+    (".tsv", lambda rows: table(rows, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_ALL)),
+]
+PIECES = [*"\"',;\t\n#{}[]\\:|-é語🙂 ", "${x}", "{{ y }}", "null", "no", "007", "\u2028", "```"]
+TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join).filter(str.strip)
+
+
+@pytest.mark.parametrize(("suffix", "write"), WRITERS)
+@given(
+    texts=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3),
+    spell=st.sampled_from([str, str.upper, str.title]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_text_comes_back_as_it_went_in(read, suffix, write, texts, spell, encoding, line_end):
+    rows = [{"name": f"n{i}", "system": system, "prompt": prompt} for i, (system, prompt) in enumerate(texts)]
+    text = write([{spell(key): value for key, value in row.items()} for row in rows])
+    assert read(suffix, text.replace("\n", line_end), encoding) == [
+        Request(f"n{i}", [{"role": "system", "content": system}, {"role": "user", "content": prompt}])
+        for i, (system, prompt) in enumerate(texts)
     ]
-    assert read(tmp_path, "\ufeff" + "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)) == [
-        Request("first", messages=chat),
-        Request("request-2", messages=chat),
-        Request("request-3", text="Once"),
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".txt", ".csv", ".yaml", ""])
+def test_json_lines_is_read_whatever_its_name(read, suffix):
+    tool = [{"role": "User", "content": "a", "Content": "b", "tool_calls": [{"id": 1}]}]
+    lines = [{"name": 7, "system": "Be brief.", "prompt": "Hi"}, {"messages": tool}, {"text": " Once"}, {"ids": [1, 2]}]
+    assert read(suffix, "\r\n\r\n".join(map(json.dumps, lines)), "utf-8-sig") == [
+        Request("7", BRIEF),
+        Request("request-2", tool),
+        Request("request-3", text=" Once"),
         Request("request-4", ids=[1, 2]),
     ]
 
 
 @pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        (".json", json.dumps({"model": "m", "Messages": [{"Role": "system", "Content": "Be brief."}, *HI]})),
+        (".yaml", "system: Be brief.\nmessages: [{role: user, content: [{type: text, text: Hi}]}]"),
+        (".yaml", "id: 1\nconversations: [{from: system, value: Be brief.}, {from: Human, value: Hi}]"),
+        (".json", '[{"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]},]'),
+        (".jsonl", '{"name": null, "System Prompt": "Be brief.", "prompt": "Hi", "text": null}'),
+        (".yaml", "base: &base {system: Be brief.}\nprompts:\n- <<: *base\n  prompt: |-\n    Hi\n"),
+        (".csv", 'Prompt\n\n,System , Prompt,notes,\n0,Be brief. , "Hi" ,x,\n'),
+        (".csv", '```csv\nsystem,messages\nBe brief.,"[{""role"": ""user"", ""content"": ""Hi""}]"\n```\n'),
+    ],
+)
+def test_other_spellings_of_one_conversation(read, suffix, text):
+    assert read(suffix, text) == [Request("request-1", BRIEF)]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "expected"),
+    [
+        (".txt", '\n{a} "b" \r\n \r\n# ${c}\n', ['{a} "b"', "# ${c}"]),
+        (".json", '["a", "b"]', ["a", "b"]),
+        (".yaml", "- no\n- 12:30\n- 007\n- ${x}", ["no", "12:30", "007", "${x}"]),
+        (".csv", 'prompt\nOne, two; three\n"a, ""b"""\nprompt\nc', ["One, two; three", 'a, "b"', "c"]),
+        (".tsv", 'name\tprompt\na\t"Hi," she said\nb\t"Ho"\n', ['"Hi," she said', '"Ho"']),
+    ],
+)
+def test_bare_prompts(read, suffix, text, expected):
+    assert prompts(read(suffix, text)) == expected
+
+
+@pytest.mark.parametrize(("suffix", "text"), [(".csv", 'ids\n"[1, 2]"'), (".csv", "ids\n1 2"), (".yml", "ids: [1, 2]")])
+def test_ids_in_any_format(read, suffix, text):
+    assert read(suffix, text) == [Request("request-1", ids=[1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "warning"),
+    [
+        (".jsonl", '{"prompt": "a", "max_tokens": 5}', "no effect: 'max_tokens'"),
+        (".yaml", "seeds: 1\nrequests: [a]", "no effect: 'seeds'"),
+        (".txt", "a\nb\n\nc", "is one prompt"),
+        (".yaml", "messages: [{role: User, content: a}]", "role 'User'"),
+        (".yaml", "conversations: [{from: gpt, value: a}]", "ends with the assistant's turn"),
+    ],
+)
+def test_what_may_surprise_is_warned_about(read, caplog, suffix, text, warning):
+    assert read(suffix, text) and warning in caplog.text
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("Hello", "line 2 is not JSON"),
-        ('{"promt": "a"}', "line 2: .*exactly one of"),
+        ("Hello", "this is not JSON"),
+        ('{"prompt": "a"\n{"prompt": "b"}', "this is not JSON"),
+        ('{"promt": "a"}', "exactly one of .* has 'promt'"),
         ('{"prompt": "a", "text": "b"}', "exactly one of"),
+        ('{"prompt": "a", "Prompt": "b"}', "given twice"),
+        ('{"prompt": "a", "sytem": "b"}', "Call it 'system'"),
         ('{"text": "a", "system": "b"}', "'system' has no meaning"),
         ('{"prompt": 5}', "prompt must be text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"ids": [1.5]}', "list of integers"),
         ('{"messages": [{"role": "user"}]}', "content must be text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "only text"),
         ('{"name": "a", "text": "b"}', "2 requests named 'a'"),
     ],
 )
-def test_a_bad_request_is_named(tmp_path, line, message):
+def test_a_bad_request_is_named(read, line, message):
+    with pytest.raises(StrataError, match=f"line 2: .*{message}"):
+        read(".jsonl", '{"name": "a", "text": "fine"}\n' + line)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "message"),
+    [
+        (".json", '{"data":\n[\n"a",\n{\n"prompt": 1}]}', "line 4: prompt must be text"),
+        (".json", '[\n"a",\n', "line 1: this list is never closed"),
+        (".yaml", "- a\n- prompt: {b}", "line 2: prompt must be text. Put it in quotes"),
+        (".yaml", "- a\n- prompt: b: c", "line 2: this is not YAML"),
+        (".yaml", "prompt: a\nprompt: b", "line 2: 'prompt' is given twice"),
+        (".yaml", "- a\n- !important b", "line 2: YAML takes a leading !"),
+        (".yaml", "- a\n- b\x1b", "line 2: .*U.001B"),
+        (".csv", "question\nWhy?", "no header names a `prompt` column"),
+        (".csv", "prompt,Prompt\na,b", "line 1: two columns"),
+        (".csv", 'name,prompt\na,"b\nc"\nd,One, two', "line 4: this row has more cells"),
+        (".csv", 'name,prompt\na,b\nc,"cut', "line 3: the quotes"),
+        (".csv", 'name, prompt\na, b\nc, "Hi" she said', "line 3: the quotes"),
+        (".csv", "name,prompt\na,b\nc,", "line 3: .*exactly one of"),
+        (".txt", "a\ncafé", "line 2: this is not UTF-8"),
+        (".xlsx", "PK\3\4\x14\0\0\0", "is not text"),
+        (".csv", " \n", "holds no request"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(read, suffix, text, message):
     with pytest.raises(StrataError, match=message):
-        read(tmp_path, '{"name": "a", "text": "fine"}\n' + line)
+        read(suffix, text, "latin-1")
+
+
+LAUGHS = "- &a0 {x: y}\n" + "".join(f"- &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text", "times", "message"),
+    [
+        (".txt", "a", MAX_FILE_BYTES + 1, "limit of 32 MiB"),
+        (".txt", "a", MAX_REQUEST_BYTES + 1, "limit of 8 MiB"),
+        (".txt", "a\n", 100_001, "limit of 100,000 requests"),
+        (".json", "{", 1_000_001, "limit of 1,000,000 lists"),
+        (".json", "[", 100_000, "nests too deeply"),
+        (".yaml", "[", 51, "50 levels"),
+        (".yaml", "&a [*a]", 1, "names nothing"),
+        pytest.param(".yaml", LAUGHS, 1, "limit of 1,000,000 values", id="aliases"),
+    ],
+)
+def test_limits(read, suffix, text, times, message):
+    with pytest.raises(StrataError, match=message):
+        read(suffix, text * times)
+
+
+@pytest.mark.parametrize(("suffix", "write"), [WRITERS[index] for index in (0, 2, 3, 6)])
+def test_ten_times_the_prompts_cost_at_most_ten_times_the_calls_and_memory(tmp_path, suffix, write):
+    def cost(count):
+        (path := tmp_path / f"{count}{suffix}").write_text(write([{"prompt": f"River {n}?"} for n in range(count)]))
+        tracemalloc.start()
+        with cProfile.Profile() as profile:
+            requests = read_requests({"path": str(path)})
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert len(requests) == count
+        return sum(entry.callcount for entry in profile.getstats()), peak
+
+    assert all(large <= 10 * small for small, large in zip(cost(50), cost(500), strict=True))
+
+
+def test_damaged_files_are_read_or_refused_within_bounds():
+    subprocess.run([sys.executable, "-m", "tests.fuzz_prompts", "1000"], check=True, cwd=ROOT)

@@ -1,9 +1,11 @@
-"""Requests, from the config or from a JSON Lines file."""
+"""Requests, from the config or from a file of prompts."""
 
+import difflib
+import itertools
 import json
-from collections import Counter
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from strata.errors import StrataError
@@ -12,8 +14,12 @@ from strata.pack.pack import Pack
 from strata.pack.synthetic.script import Script, is_synthetic, script_of
 from strata.pack.tokenizer import Tokenizer
 from strata.paths import user_path
+from strata.runner.config.prompts.entries import KEYS, MAX_REQUEST_BYTES, MAX_REQUESTS, Unreadable, warn_of_unused
+from strata.runner.config.prompts.fields import content_of, fields_of
+from strata.runner.config.prompts.files import read_entries
 
-_KINDS = ("prompt", "messages", "text", "ids")
+_log = logging.getLogger(__name__)
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 # What text costs in a large multilingual vocabulary, and what a chat template adds to a message or to the reply.
 _BYTES_PER_TOKEN, _TOKENS_PER_TURN = 4, 5
 
@@ -51,73 +57,65 @@ def encode_requests(requests: list[Request], pack: Pack) -> dict[str, list[int]]
 
 
 def read_requests(workload: dict[str, Any]) -> list[Request]:
-    if workload["path"]:
-        source, entries = workload["path"], _read_lines(user_path(workload["path"]))
-    else:
-        source = "workload.requests"
-        entries = [(f"{source}[{index}]", entry) for index, entry in enumerate(workload["requests"])]
-    if not entries:
-        raise StrataError(f"{source} holds no request.")
-    requests = []
-    for number, (where, entry) in enumerate(entries, 1):
+    requests: dict[str, Request] = {}
+    unused: set[str] = set()
+    for where, entry in _entries(workload):
         try:
-            requests.append(_request(entry, f"request-{number}"))
-        except ValueError as error:
+            fields = fields_of(entry)
+            _refuse_misspelt_system(fields.keys() - KEYS - unused)
+            request = _request(fields, f"request-{len(requests) + 1}")
+        except (ValueError, RecursionError) as error:
             raise StrataError(f"{where}: {error}.") from error
-    name, count = Counter(request.name for request in requests).most_common(1)[0]
-    if count > 1:
-        raise StrataError(f"{source} has {count} requests named {name!r}. Figures are kept by name, so rename them.")
-    return requests
-
-
-def _read_lines(path: Path) -> list[tuple[str, Any]]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")  # splitlines would cut at U+2028 in a prompt
-    except OSError as error:
-        raise StrataError(f"Cannot read workload.path {path.absolute()}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise StrataError(f"workload.path {path} is not UTF-8. Save it as UTF-8.") from error
-    entries = []
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                entries.append((f"{path}, line {number}", json.loads(line)))
-        except ValueError as error:
+        if request.name in requests:
             raise StrataError(
-                f'{path}, line {number} is not JSON. A request looks like {{"prompt": "Hello"}}.'
-            ) from error
-    return entries
+                f"{where}: there are 2 requests named {request.name!r:.60}. Figures are kept by name, so rename one."
+            )
+        requests[request.name] = request
+        unused |= fields.keys() - KEYS
+    if not requests:
+        raise StrataError(f"{workload['path'] or 'workload.requests'} holds no request.")
+    warn_of_unused(unused)
+    _warn_of_odd_turns([request.messages for request in requests.values() if request.messages])
+    return list(requests.values())
 
 
-def _request(entry: Any, default_name: str) -> Request:
-    if not isinstance(entry, dict) or len(kinds := [kind for kind in _KINDS if kind in entry]) != 1:
-        raise ValueError(f"a request is an object with exactly one of {', '.join(_KINDS)}")
-    [kind] = kinds
-    if extra := entry.keys() - {"name", kind, *(["system"] if kind == "prompt" else [])}:
-        raise ValueError(f"the key {min(extra)!r} has no meaning beside {kind!r}")
+def _entries(workload: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each with its place, for a message."""
+    if not workload["path"]:
+        yield from ((f"workload.requests[{index}]", entry) for index, entry in enumerate(workload["requests"]))
+        return
+    path = user_path(workload["path"])
     try:
-        json.dumps(entry, ensure_ascii=False).encode()
+        entries = list(itertools.islice(read_entries(path), MAX_REQUESTS + 1))
+    except Unreadable as error:
+        raise StrataError(f"{path}, {error}.") from error
+    if len(entries) > MAX_REQUESTS:
+        raise StrataError(f"{path} is over the limit of {MAX_REQUESTS:,} requests. Use a part of it.")
+    yield from ((f"{path}, line {line}", entry) for line, entry in entries)
+
+
+def _refuse_misspelt_system(unknown: set[str]) -> None:
+    """Other unknown keys change no prompt."""
+    for key in unknown:
+        if difflib.get_close_matches(key[:9], ["system"], cutoff=0.8):
+            raise ValueError(f"the key {key!r:.40} is unknown. Call it 'system', or leave it out")
+
+
+def _warn_of_odd_turns(conversations: list[list[Message]]) -> None:
+    if odd := {message["role"] for messages in conversations for message in messages} - _ROLES:
+        _log.warning(
+            f"The role {min(odd)!r:.40} goes to the chat template as it is. The usual are system, user and assistant."
+        )
+    if any(messages[-1]["role"] == "assistant" for messages in conversations):
+        _log.warning("A conversation ends with the assistant's turn, so the model begins another after it.")
+
+
+def _request(fields: dict[str, Any], default_name: str) -> Request:
+    request = Request(str(fields.get("name", default_name)), **content_of(fields))
+    try:
+        size = len(json.dumps(vars(request), ensure_ascii=False).encode())
     except UnicodeError as error:
         raise ValueError("it holds half of a UTF-16 surrogate pair, which is no character") from error
-
-    name, value = str(entry.get("name", default_name)), entry[kind]
-    if kind == "ids":
-        if not isinstance(value, list) or any(type(id) is not int for id in value):
-            raise ValueError("ids must be a list of integers")
-        return Request(name, ids=value)
-    if kind == "text":
-        return Request(name, text=_text(entry, "text"))
-    if kind == "prompt":
-        roles = [("system", "system")] * ("system" in entry) + [("user", "prompt")]
-        return Request(name, [{"role": role, "content": _text(entry, key)} for role, key in roles])
-    if not value or not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise ValueError("messages must be a list of objects, each with a role and its content")
-    return Request(
-        name, [{**message, "role": _text(message, "role"), "content": _text(message, "content")} for message in value]
-    )
-
-
-def _text(entry: dict[str, Any], key: str) -> str:
-    if not isinstance(text := entry.get(key), str):
-        raise ValueError(f"{key} must be text")
-    return text
+    if size > MAX_REQUEST_BYTES:
+        raise ValueError(f"this request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB. Shorten it")
+    return request

@@ -1,0 +1,1 @@
+"""Prompt files as people save them. docs/prompts.md lists the forms."""

@@ -1,0 +1,72 @@
+"""From a file's bytes to its entries."""
+
+import io
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from strata.errors import StrataError
+from strata.runner.config.prompts.entries import KINDS, MAX_FILE_BYTES, Entry, Unreadable, plain_key
+from strata.runner.config.prompts.from_json import json_entries
+from strata.runner.config.prompts.from_table import table_entries
+from strata.runner.config.prompts.from_yaml import yaml_entries
+
+_log = logging.getLogger(__name__)
+_JSON = (".json", ".jsonl", ".ndjson")
+_FENCED = re.compile(r"```\w*+(\n.*\n)```\s*+", re.S)  # as pasted from a chat
+_FORMATS = "JSON Lines, JSON, YAML, CSV, TSV or plain text"
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    text, suffix = _read_text(path), path.suffix.lower()
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1]
+    if not text.strip():
+        return iter(())
+    if suffix in _JSON or _is_json_lines(text) or (not suffix and re.match(r"\s*[\[{]", text)):
+        return json_entries(text)
+    if suffix in (".yaml", ".yml"):
+        return yaml_entries(text)
+    if suffix in (".csv", ".tsv", ".tab"):
+        return table_entries(text, "," if suffix == ".csv" else "\t")
+    return _lines(text, path)
+
+
+def _read_text(path: Path) -> str:
+    """With every line end as a line feed."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise StrataError(f"Cannot read workload.path {path}: {error.strerror}. Name a file of prompts.") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise StrataError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for prompts. Use a part of it.")
+    encoding = json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32
+    text = data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise StrataError(f"{path} is not text. Save the prompts as {_FORMATS}, in UTF-8.")
+    try:
+        data.decode(encoding)
+    except UnicodeError as error:
+        line = text.partition("\ufffd")[0].count("\n") + 1
+        raise Unreadable(line, "this is not UTF-8 or UTF-16. Save the file as UTF-8") from error
+    return text
+
+
+def _is_json_lines(text: str) -> bool:
+    """Whatever the file's name."""
+    try:
+        first = re.match(r"\s*(\{.*)", text)
+        return bool(first and any(plain_key(key) in KINDS for key in json.loads(first[1])))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _lines(text: str, path: Path) -> Iterator[Entry]:
+    if re.search(r"\S[^\S\n]*\n[^\S\n]*\S", text) and re.search(r"\S[^\S\n]*\n[^\S\n]*\n\s*\S", text):
+        _log.warning(f"Each line of {path} is one prompt. For a prompt of several lines, use YAML or JSON.")
+    for number, line in enumerate(io.StringIO(text), 1):
+        if prompt := line.removeprefix("\ufeff").strip():
+            yield Entry(number, prompt)

@@ -1,0 +1,93 @@
+"""CSV and TSV: a header that names a prompt column, perhaps below a title, and a request in each row."""
+
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from strata.runner.config.prompts.entries import KEYS, KINDS, MAX_FILE_BYTES, Entry, Unreadable, plain_key
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\0"  # no text holds it
+_TITLE_LINES, _HEADER_CHARACTERS = 50, 1 << 16
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def table_entries(text: str, usual_delimiter: str) -> Iterator[Entry]:
+    csv.field_size_limit(MAX_FILE_BYTES)
+    header = _find_header(text, usual_delimiter)
+    columns = [plain_key(cell) for cell in header.cells]
+    while not columns[-1]:
+        columns.pop()
+    if twice := [key for key in KEYS if columns.count(key) > 1]:
+        raise Unreadable(header.line, f"two columns are called {twice[0]}. Rename one")
+    # Spaces around a prompt are part of it, unless the header shows that the cells are padded.
+    is_padded = any(cell != cell.strip() for cell in header.cells)
+    dialect: dict[str, Any] = {"skipinitialspace": is_padded, "strict": not is_padded}
+    if header.delimiter == "\t" and _is_unquoted(text, header):
+        dialect["quoting"] = csv.QUOTE_NONE
+    elif is_padded:  # a strict reader takes no space after a closing quote
+        _check_quotes(re.sub(r'" +', '"', text), header)
+
+    for line, cells in _rows(text, header, **dialect):
+        if "".join(cells[len(columns) :]).strip():
+            raise Unreadable(
+                line, f"this row has more cells than the header. Put a prompt that holds {header.delimiter!r} in quotes"
+            )
+        row = {key: cell for key, cell in zip(columns, cells, strict=False) if key and cell.strip()}
+        if row and [plain_key(cell) for cell in cells[: len(columns)]] != columns:  # joined files repeat the header
+            yield Entry(line, {key: cell.strip() if is_padded or key == "name" else cell for key, cell in row.items()})
+
+
+def _find_header(text: str, usual_delimiter: str) -> _Header:
+    lines = ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip(_DELIMITERS + ' "\n'))
+    found = [_as_header(*each, usual_delimiter) for each in itertools.islice(lines, _TITLE_LINES)]
+    for header, below in zip(found, [*found[1:], None], strict=False):
+        is_title = header and below and sum(bool(cell.strip()) for cell in header.cells) == 1  # "Prompt", alone
+        if header and not is_title:
+            return header
+    raise Unreadable(1, "no header names a `prompt` column. Add one, or save one prompt on each line as a .txt file")
+
+
+def _as_header(number: int, line: str, usual_delimiter: str) -> _Header | None:
+    for delimiter in usual_delimiter + _DELIMITERS:
+        [cells] = csv.reader([line.rstrip("\n")[:_HEADER_CHARACTERS]], delimiter=delimiter)
+        cells = [cell.replace('"', "") for cell in cells]  # the library leaves the quotes that follow a space
+        if any(plain_key(cell) in KINDS for cell in cells):
+            return _Header(number, delimiter if len(cells) > 1 else _NO_DELIMITER, cells)
+    return None
+
+
+def _is_unquoted(text: str, header: _Header) -> bool:
+    """Many programs write TSV without quoting, and then a prompt may begin with a quotation mark."""
+    with contextlib.suppress(Unreadable):
+        _check_quotes(text, header)
+        return False
+    return all(len(cells) in (0, len(header.cells)) for _, cells in _rows(text, header, quoting=csv.QUOTE_NONE))
+
+
+def _check_quotes(text: str, header: _Header) -> None:
+    for _ in _rows(text, header, skipinitialspace=True, strict=True):
+        pass
+
+
+def _rows(text: str, header: _Header, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """Those below the header, each with the line that it begins on."""
+    reader = csv.reader(itertools.islice(io.StringIO(text), header.line, None), delimiter=header.delimiter, **dialect)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise Unreadable(
+            line, 'the quotes of this row do not pair up. Put the whole cell in quotes, and write each " in it as ""'
+        ) from error

@@ -1,0 +1,104 @@
+"""YAML: a list, a mapping around one, or a document for each request."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import yaml
+
+from strata.runner.config.prompts.entries import (
+    MAX_DEPTH,
+    MAX_FILE_BYTES,
+    MAX_VALUES,
+    Entry,
+    Unreadable,
+    list_key,
+    warn_of_unused,
+)
+
+_QUOTE = "Put a prompt with special characters in quotes, or in a block after `|-`"
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Leaves `no`, `007` and `12:30` as text."""
+
+    yaml_implicit_resolvers: ClassVar = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_all(self) -> Iterator[yaml.Node]:
+        while self.check_node():
+            yield self.get_node()
+
+
+def yaml_entries(text: str) -> Iterator[Entry]:
+    try:
+        _check(text)
+        loader = _Loader(text)
+        for node in loader.compose_all():
+            yield from _entries(node, loader.construct_document(node))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise Unreadable(_line(mark), f"this is not YAML ({error.problem}). {_QUOTE}") from error
+    except yaml.reader.ReaderError as error:
+        line = text.partition(chr(error.character))[0].count("\n") + 1
+        raise Unreadable(line, f"YAML does not allow the character U+{error.character:04X}. Remove it") from error
+
+
+def _entries(node: yaml.Node, value: Any) -> Iterator[Entry]:
+    if (key := list_key(value)) is not None:
+        warn_of_unused(value.keys() - {key})
+        node, value = [item for name, item in node.value if name.value == key][-1], value[key]
+    if isinstance(value, list):
+        yield from (Entry(_line(item.start_mark), entry) for item, entry in zip(node.value, value, strict=True))
+    elif value is not None:
+        yield Entry(_line(node.start_mark), value)
+
+
+@dataclass
+class _Open:
+    """A list or mapping whose end is still to come."""
+
+    anchor: str | None
+    size_before: int
+    keys: set[str] | None  # of a mapping
+    children: int = 0
+
+
+def _check(text: str) -> None:
+    """Before anything is built: the limits, with aliases counted in full, and what the library would drop silently."""
+    node_size = MAX_FILE_BYTES // MAX_VALUES
+    size, sizes, opened = 0, dict[str | None, int](), [_Open(None, 0, None)]
+    for event in yaml.parse(text, _Loader):
+        line, parent = _line(event.start_mark), opened[-1]
+        if isinstance(event, yaml.CollectionEndEvent):
+            sizes[parent.anchor] = size - opened.pop().size_before
+        if not isinstance(event, yaml.NodeEvent):
+            continue
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            raise Unreadable(line, f"YAML takes a leading ! for a tag. {_QUOTE}")
+        if isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = max(len(event.value), node_size)
+            size += sizes[event.anchor]
+            if parent.keys is not None and parent.children % 2 == 0:
+                if event.value in parent.keys:
+                    raise Unreadable(line, f"{event.value!r:.40} is given twice. Begin each request with `- `")
+                parent.keys.add(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            sizes.pop(event.anchor, None)
+            opened.append(_Open(event.anchor, size, set() if isinstance(event, yaml.MappingStartEvent) else None))
+            size += node_size
+        elif event.anchor in sizes:
+            size += sizes[event.anchor]
+        else:
+            raise Unreadable(line, f"YAML takes a leading * for an alias, and this one names nothing. {_QUOTE}")
+        parent.children += 1
+        if size > MAX_FILE_BYTES or len(opened) > MAX_DEPTH:
+            raise Unreadable(
+                line, f"the file is over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use a part of it"
+            )
+
+
+def _line(mark: Any) -> int:
+    return int(mark.line) + 1 if mark else 1
