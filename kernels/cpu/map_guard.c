@@ -45,8 +45,15 @@ MapGuard *guard_open(const uint8_t *start, int64_t bytes) {
     if (!guards) sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO}, &earlier);
     MapGuard *guard = guards;
     while (guard && guard->bytes) guard = guard->next;
-    if (!guard && (guard = calloc(1, sizeof *guard))) guard->next = guards, guards = guard;
-    if (guard) guard->tripped = false, guard->start = (uintptr_t)start, guard->bytes = bytes;
+    if (!guard && (guard = calloc(1, sizeof *guard))) {
+        guard->next = guards;
+        guards = guard;
+    }
+    if (guard) {
+        guard->tripped = false;
+        guard->start = (uintptr_t)start;
+        guard->bytes = bytes;  // last, since it opens the guard
+    }
     pthread_mutex_unlock(&opening);
     return guard;
 }

@@ -103,10 +103,11 @@ def _draws(seed: int, block: int) -> list[float]:
 
 
 def _weights(logits: NDArray[np.float32], top: np.float32, temperature: float) -> NDArray[np.float32]:
-    weights = logits - top
+    weights: NDArray[np.float32] = logits - top
     if temperature != 1:
         weights *= np.float32(1 / max(temperature, _COLDEST))
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _place(weights: NDArray[np.floating], draw: float) -> int:

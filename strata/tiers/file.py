@@ -100,7 +100,8 @@ class FileTier:
         self._files.close()
 
     def _read(self, descriptors: NDArray[np.int32], experts: NDArray[np.int64], slots: NDArray[np.int64]) -> None:
-        self.check(self._library.file_read(self.handle, *map(address_of, (descriptors, experts, slots)), len(experts)))
+        arrays = address_of(descriptors), address_of(experts), address_of(slots)
+        self.check(self._library.file_read(self.handle, *arrays, len(experts)))
 
     def _changed(self) -> Path | None:
         return next((path for path, then in zip(self._paths, self._stamps, strict=True) if _stamp(path) != then), None)
