@@ -174,6 +174,21 @@ def test_the_terminal_shows_verdicts_and_warnings_and_obeys_no_name(tmp_path, ca
     assert "[bold]a" in shown and "The machine was [busy]." in shown and "\x1b" not in shown
 
 
+@pytest.mark.parametrize("decodes", [False, True])
+def test_a_sweep_about_prompts_gets_a_verdict_on_them(tmp_path, capsys, decodes):
+    sweep = sweep_of(["a", "b"], max_tokens=65 if decodes else 1)
+    sweep.jobs["a"].prompts["en"] *= 256 if decodes else 1
+    results = results_of(sweep, [40, 80])
+    if not decodes:
+        results = [replace(each, metrics={"prompt_tok_s": each.metrics["prompt_tok_s"]}) for each in results]
+    show_summary(findings := findings_of(tmp_path, sweep, results))
+    assert len(re.findall(r"[\d.]+x +[\d.]+–[\d.]+ +faster", capsys.readouterr().out)) == 1 + decodes
+    headers, _, cells = markdown_of(findings).rows
+    row = dict(zip(headers, cells, strict=True))
+    assert float(row["prompt ratio"].rstrip("x")) == pytest.approx(2, abs=0.04) and row["prompt verdict"] == "faster"
+    assert row.get("verdict") == ("faster" if decodes else None)
+
+
 def test_the_conversation_is_the_median_of_rounds_of_any_length(tmp_path):
     results = [
         result_for("a", repeat, speed, tokens=n) for repeat, (speed, n) in enumerate([(10, 32), (90, 48), (20, 32)])

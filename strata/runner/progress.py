@@ -27,13 +27,18 @@ class Progress:
             return
         self._ended.add((result.arm, result.repeat))
         done, total = len(self._earlier | self._ended), len(sweep.arms) * sweep.rounds
-        speed = result.metrics.get("decode_tok_s")
-        line = f"[{done}/{total}{'+' * sweep.auto}] {result.arm} #{result.repeat}: "
-        line += (f"{speed:.1f} tok/s" if speed else result.status) + result.label
+        line = f"[{done}/{total}{'+' * sweep.auto}] {result.arm} #{result.repeat}: {_speed(result)}{result.label}"
         if done < total and result.status != "interrupted":
             left_s = (total - done) * (time.monotonic() - self._start) / len(self._ended)
             line += f", {'at least' if sweep.auto else 'about'} {_duration(left_s)} left"
         _log.info(line)
+
+
+def _speed(result: Result) -> str:
+    for metric, unit in [("decode_tok_s", "tok/s"), ("prompt_tok_s", "prompt tok/s")]:
+        if speed := result.metrics.get(metric):
+            return f"{speed:.1f} {unit}"
+    return result.status
 
 
 def _duration(seconds: float) -> str:

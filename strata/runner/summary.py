@@ -17,10 +17,7 @@ _UNBOUNDED = 1000  # columns
 def show_summary(findings: Findings) -> None:
     terminal = Console()
     console = terminal if terminal.is_terminal else Console(width=_UNBOUNDED)  # a file has no edge to wrap at
-    shown = [tables.by_request(findings), tables.speeds(findings)]
-    if len(findings.arms) > 1:
-        shown.append(tables.verdicts(findings))
-    for table in shown:
+    for table in (tables.by_request(findings), tables.speeds(findings), tables.verdicts(findings)):
         if table.rows and table.headers:
             console.print(_rich(table, comma=", " if terminal.is_terminal else ","))
     for warning in findings.warnings:

@@ -140,8 +140,9 @@ class _Runner:
         return more_rounds(sweep.rounds, self._intervals(), sweep.compare.width, affordable)
 
     def _intervals(self) -> list[tuple[float, float]]:
-        comparisons = compare(self._sweep, self._folder.results)
-        return [each.interval for each in comparisons if each.interval and each.verdict != "baseline"]
+        """Of decode, or of the prompt where there is no decode."""
+        compared = (each for each in compare(self._sweep, self._folder.results) if each.verdict != "baseline")
+        return [interval for each in compared if (interval := each.interval or each.prompt_interval)]
 
     def _warnings(self) -> list[str]:
         sweep = self._sweep

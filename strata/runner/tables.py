@@ -8,8 +8,10 @@ from typing import Any
 from strata.runner.records.findings import ArmFindings, Findings, one_line
 from strata.runner.records.results import Result
 
-WORDS = ("request", "verdict", "answers")  # the columns that hold no figures
+VERDICTS = ("verdict", "prompt verdict")
+WORDS = ("request", *VERDICTS, "answers")  # the columns that hold no figures
 ABSENT = "-"
+_LONG_PROMPT = 512  # tokens, from which a prompt's speed is compared beside decode's
 
 Columns = dict[str, Callable[[ArmFindings], str]]
 
@@ -74,6 +76,13 @@ _VERDICT: Columns = {
     "ratio": lambda arm: figure(arm.comparison.ratio, ".3f", "x"),
     "95% interval": lambda arm: _interval(arm, arm.comparison.interval),
     "verdict": lambda arm: arm.verdict or ABSENT,
+}
+_PROMPT_VERDICT: Columns = {
+    "prompt ratio": lambda arm: figure(arm.comparison.prompt_ratio, ".3f", "x"),
+    "prompt interval": lambda arm: _interval(arm, arm.comparison.prompt_interval),
+    "prompt verdict": lambda arm: arm.prompt_verdict or ABSENT,
+}
+_FIDELITY: Columns = {
     "answers": _answers,
     "KL": lambda arm: figure(arm.comparison.kl_divergence, ".3g"),
     "top-1": lambda arm: figure(arm.comparison.top1_agreement, ".1%"),
@@ -85,18 +94,18 @@ def speeds(findings: Findings) -> Table:
 
 
 def verdicts(findings: Findings) -> Table:
-    return _by_arm(findings, _VERDICT)
+    return _by_arm(findings, _compared(findings))
 
 
 def overview(findings: Findings) -> Table:
-    return _by_arm(findings, _DECODE | (_VERDICT if len(findings.arms) > 1 else {}) | _COSTS)
+    return _by_arm(findings, _DECODE | _compared(findings) | _COSTS)
 
 
 def prompt_speeds(findings: Findings) -> Table:
     columns: Columns = {
         "prompt tok/s": _metric("prompt_tok_s"),
-        "ratio": lambda arm: figure(arm.comparison.prompt_ratio, ".3f", "x"),
-        "95% interval": lambda arm: _interval(arm, arm.comparison.prompt_interval),
+        "ratio": _PROMPT_VERDICT["prompt ratio"],
+        "95% interval": _PROMPT_VERDICT["prompt interval"],
         "first token ms": _metric("first_token_ms"),
     }
     return _by_arm(findings, columns)
@@ -117,7 +126,7 @@ def notes(findings: Findings) -> list[str]:
     compared = [arm.comparison for arm in findings.arms if not (arm.is_baseline or arm.is_replay)]
     sentences = {
         "Speeds are medians over fresh processes.": not all(arm.is_replay for arm in findings.arms),
-        "Ratios are of decode speed, paired within rounds, and unclear if the interval includes 1.": compared,
+        "Ratios are paired within rounds, and unclear if the 95% interval includes 1.": compared,
         "Each arm is compared with the baseline of its own group.": compared and len(findings.groups) > 1,
         "An interval needs two rounds.": any(each.rounds_paired == 1 for each in compared),
         "KL (in nats per token) and top-1 agreement are on the same tokens, against the baseline or, if that is lossy "
@@ -169,6 +178,14 @@ def setup(findings: Findings) -> list[tuple[str, str]]:
         "Software": map(_software, hosts),
     }
     return [(label, one_line(text)) for label, texts in lines.items() for text in dict.fromkeys(texts)]
+
+
+def _compared(findings: Findings) -> Columns:
+    if len(findings.arms) == 1:
+        return {}
+    jobs = findings.sweep.jobs.values()
+    of_prompts = any(job.is_prompt_only or len(ids) >= _LONG_PROMPT for job in jobs for ids in job.prompts.values())
+    return _VERDICT | (_PROMPT_VERDICT if of_prompts else {}) | _FIDELITY
 
 
 def _by_arm(findings: Findings, columns: Columns) -> Table:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from strata.runner.arm.job import Job
 from strata.runner.config.compose import Arm
+from strata.runner.method.ratio import Ratio
 from strata.runner.records.comparison import Comparison, finished
 from strata.runner.records.folder import Sweep
 from strata.runner.records.results import Result
@@ -46,10 +47,16 @@ class ArmFindings:
 
     @property
     def verdict(self) -> str | None:
-        """Or why it has none. An estimate gets none."""
+        """On its decode speed, or why it has none. An estimate gets none."""
         if not self.finished:
             return self.results[-1].status if self.results else "not run"
-        return None if self.is_replay else self.comparison.verdict
+        return None if self.is_replay or (self.job and self.job.is_prompt_only) else self.comparison.verdict
+
+    @property
+    def prompt_verdict(self) -> str | None:
+        if not (ratio := self.comparison.prompt_ratio):
+            return None
+        return "baseline" if self.is_baseline else Ratio(ratio, self.comparison.prompt_interval).verdict
 
     @property
     def marks(self) -> str:

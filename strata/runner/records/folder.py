@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from strata.errors import StrataError
-from strata.paths import replacing
+from strata.paths import DISK_FULL, replacing
 from strata.runner.arm.job import Job
 from strata.runner.config.compose import Arm
 from strata.runner.config.sweep_keys import CompareKeys
@@ -23,7 +23,6 @@ from strata.runner.records.results import Result, append_result, recover_results
 
 FORMAT = 1
 _TIMEOUT_OF_A_SWEEP_S = 3600
-_NO_ROOM, _NO_RIGHT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EROFS, errno.EACCES)
 
 
 @dataclass
@@ -90,6 +89,8 @@ class SweepFolder:
         return SweepFolder(path)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()  # if nothing could be written to it
         os.close(self._lock)
 
     def save(self, sweep: Sweep) -> None:
@@ -114,13 +115,12 @@ def writing_in(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM + _NO_RIGHT:
+        if error.errno not in (*DISK_FULL, errno.EROFS, errno.EACCES):
             raise
-        remedy = "Make room" if error.errno in _NO_ROOM else "Make it writable"
+        remedy = "Make room" if error.errno in DISK_FULL else "Make it writable"
         command = shlex.join(["strata-run", f"resume={folder}"]) if (folder / "sweep.json").exists() else "it again"
         raise StrataError(
-            f"Cannot write to {error.filename or folder}: {error.strerror}. No recorded result is lost. "
-            f"{remedy}, and run {command}"
+            f"Cannot write to {folder}: {error.strerror}. No recorded result is lost. {remedy}, and run {command}"
         ) from error
 
 

@@ -87,6 +87,7 @@ class MlflowStore:
 
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger("mlflow.store.db").setLevel(logging.CRITICAL)  # it logs a traceback for what it then raises
         if self._uri.startswith(("postgresql", "mysql", "mssql")):
             import sqlalchemy
 
