@@ -2,7 +2,7 @@
 
 A case passes if it works or raises a StrataError of one short line. Its seed alone decides it.
 
-python -m tests.fuzz gguf|head|checkpoint|profile|trace|protocol [--cases 1000] [--first 0]
+python -m tests.fuzz gguf=2000 head=500 checkpoint=500 profile=2000 trace=2000 protocol=200 [--first 0]
 """
 
 import argparse
@@ -27,7 +27,6 @@ from random import Random
 
 import numpy as np
 
-from benchmarks.random_model import CHAT_TEMPLATE, Shape, metadata_of
 from strata.backends.native import load_library, supported_simd
 from strata.engine.engine import Engine
 from strata.engine.loading import Policies
@@ -51,6 +50,7 @@ from strata.policies.speculation import Lookup, Mtp
 from strata.tiers.budget import Budget
 from strata.tiers.trace import Trace, TracedRequest
 from tests import converted
+from tests.checkpoints import checkpoint_parts, write_checkpoint
 from tests.odd_models import odd_model
 
 MEMORY_BYTES, SECONDS = 3 << 30, 20  # of address space; of the processor, for one case
@@ -173,56 +173,16 @@ def fuzz_head(random, folder):
     decode(oracle.model, Mtp(3, path=str(path)), [1, 2, 3])
 
 
-def checkpoint_parts(width=32, inner=32, experts=2):
-    """The JSON files of a one-layer Granite checkpoint, with safetensors' header under that file's name."""
-    tokens, layer = metadata_of(Shape())["tokenizer.ggml.tokens"], "model.layers.0"
-    shapes = {
-        "model.embed_tokens": [len(tokens), width],
-        **{f"{layer}.self_attn.{name}_proj": [width, width] for name in "qkvo"},
-        **{f"{layer}.{name}_layernorm": [width] for name in ("input", "post_attention")},
-        f"{layer}.block_sparse_moe.router.layer": [experts, width],
-        f"{layer}.block_sparse_moe.input_linear": [experts, 2 * inner, width],
-        f"{layer}.block_sparse_moe.output_linear": [experts, width, inner],
-        "model.norm": [width],
-    }
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 4 * int(np.prod(shape))
-        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-    counts = {"hidden_size": width, "intermediate_size": inner, "num_local_experts": experts, "vocab_size": len(tokens)}
-    counts |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 1}
-    scales = ["rope_theta", "rms_norm_eps", "attention_multiplier", "embedding_multiplier", "residual_multiplier"]
-    return {
-        "model.safetensors": header,
-        "config.json": {"model_type": "granitemoe", "max_position_embeddings": 4096, "eos_token_id": 0}
-        | counts
-        | dict.fromkeys([*scales, "logits_scaling"], 1.5),
-        "tokenizer.json": {
-            "model": {"vocab": {token: id for id, token in enumerate(tokens)}, "merges": [["t", "h"], ["th", "e"]]},
-            "added_tokens": [{"id": 0, "content": tokens[0], "special": True}],
-            "pre_tokenizer": {"type": "ByteLevel"},
-        },
-        "tokenizer_config.json": {"eos_token": tokens[0], "chat_template": CHAT_TEMPLATE},
-    }, np.random.default_rng(0).standard_normal(end // 4, np.float32).tobytes()
-
-
-def write_checkpoint(folder, parts, weights):
-    folder.mkdir(exist_ok=True)
-    for name, document in parts.items():
-        text = json.dumps(document).encode()
-        (folder / name).write_bytes(text if name.endswith(".json") else struct.pack("<Q", len(text)) + text + weights)
-    return folder
-
-
 def fuzz_checkpoint(random, folder):
-    parts, weights = checkpoint_parts()
-    name, by_bytes = random.choice(list(parts)), random.random() < 0.25
-    folder = write_checkpoint(
-        folder / "checkpoint", parts if by_bytes else parts | {name: spoiled(parts[name], random)}, weights
-    )
-    if by_bytes:
+    parts, folder = checkpoint_parts(), folder / "checkpoint"
+    name = random.choice(list(parts))
+    if random.random() < 0.25:
+        write_checkpoint(folder, parts)
         (folder / name).write_bytes(scrambled((folder / name).read_bytes(), random, 1500))
-    convert(folder, folder.with_suffix(".gguf"))
+    else:
+        write_checkpoint(folder, parts | {name: spoiled(parts[name], random)})
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+        convert(folder, folder.with_suffix(".gguf"))
     decode(folder.with_suffix(".gguf"), Lookup(3), [1, 2, 3])
 
 
@@ -238,13 +198,16 @@ def fuzz_profile(random, folder):
 
 def fuzz_trace(random, folder):
     from strata.engine.replay.player import Player
+    from strata.engine.replay.rates import Rates
     from strata.runner.arm.replaying import open_trace, plan_replay
-    from tests.test_replay import RUN
 
+    rates = dict.fromkeys(Rates.__annotations__, 1e-4)
+    budgets = {"vram": {"amount": 2, "unit": "slots"}, "ram": {"amount": 50.0, "unit": "%"}}
+    run = {"model": "m", "synthetic": False, "device": "cpu", "threads": 2, "rates": rates} | budgets
     passes = [*np.random.default_rng(0).random((6, 2, 2, 8)).argsort()[..., :3].astype(np.int16)]
     request = TracedRequest(passes[:2], passes[2:], passes[2:], "request", 0, 8, True)
     sizes, path = ExpertSizes(8, 3, np.array([10, 20]), np.array([10, 20])), folder / "run.trace.npz"
-    Trace(sizes, np.arange(16), [request, request], RUN).save(path)
+    Trace(sizes, np.arange(16), [request, request], run).save(path)
     arrays, harm = dict(np.load(path)), random.randrange(5)
     key = random.choice([key for key in arrays if key != "header"])
     if harm < 2:
@@ -263,7 +226,7 @@ def fuzz_trace(random, folder):
     if harm == 4:
         path.write_bytes(scrambled(path.read_bytes(), random))
 
-    trace = open_trace(path, None)
+    trace = open_trace(path)
     player = Player(trace, plan_replay(trace, Wishes()).settings, Policies(Adaptive(ram_moves=2)))
     for request in trace.requests:
         player.prompt(request)
@@ -310,8 +273,7 @@ def run_case(target, seed, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="+", choices=TARGETS)
-    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("targets", nargs="+", metavar="target=cases", help=", ".join(TARGETS))
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     arguments = parser.parse_args()
     load_library(supported_simd()[0])  # the compiler would inherit the cap
@@ -320,10 +282,11 @@ def main():
     faulthandler.register(signal.SIGPROF, chain=True)
     logging.disable()
 
-    outcomes, faults = {name: Counter() for name in arguments.targets}, set()
+    cases = dict(target.split("=") for target in arguments.targets)
+    outcomes, faults = {name: Counter() for name in cases}, set()
     with tempfile.TemporaryDirectory() as folder:
         for name, counts in outcomes.items():
-            for seed in range(arguments.first, arguments.first + arguments.cases):
+            for seed in range(arguments.first, arguments.first + int(cases[name])):
                 print(f"\r{name} {seed}", end=" ", file=sys.stderr, flush=True)  # a crash leaves its seed last
                 try:
                     counts[run_case(TARGETS[name], seed, Path(folder))] += 1

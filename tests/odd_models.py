@@ -54,16 +54,12 @@ class OddModel:
         return path
 
 
-def odd_model(seed, family=None):
-    """Seeds take the families in turn. The hybrid ones have an MTP head."""
+def odd_model(seed, family=None, types=None, **geometry):
+    """Seeds take the families in turn. The hybrid ones have an MTP head. `types` are by prefix of the name."""
     random, family = Random(seed), family or list(FAMILIES)[seed % len(FAMILIES)]
-    pack = _Obliging(family, random)
+    pack = _Obliging(family, random, types or {}, geometry)
     read_head(pack, FAMILIES[family](pack))
-    draws = np.random.default_rng(seed)
-    entries = [
-        Entry(each.name, list(each.shape), each.format.id, _weights(each, draws)) for each in pack.tensors.values()
-    ]
-    return OddModel(pack.metadata, entries)
+    return OddModel(pack.metadata, [_entry(tensor, random.getrandbits(32)) for tensor in pack.tensors.values()])
 
 
 def _geometry(family, random):
@@ -130,13 +126,13 @@ class _Offered(dict):
 class _Obliging(Pack):
     """Has whatever tensor a family asks for, so that no list of them is kept here."""
 
-    def __init__(self, family, random):
-        own, vocabulary = _geometry(family, random), random.choice([259, 301, 320])
+    def __init__(self, family, random, types, geometry):
+        own, vocabulary = _geometry(family, random) | geometry, random.choice([259, 301, 320])
         shared = {
             key: value for key, value in metadata_of(Shape(vocabulary=vocabulary)).items() if "granite" not in key
         }
         self.metadata = shared | {"general.architecture": family} | {f"{family}.{key}": own[key] for key in own}
-        self.path, self.architecture, self._random = Path("odd"), family, random
+        self.path, self.architecture, self._random, self._types = Path("odd"), family, random, types
         self.tensors = _Offered(["nextn.enorm", *random.sample(_OPTIONAL, 3)])
         self._free_lengths = {
             "token_embd": vocabulary,
@@ -149,6 +145,7 @@ class _Obliging(Pack):
         shape = tuple(length or self._free_lengths[name.split(".")[-2]] for length in shape)
         divided = shape[-1] // 2 if "eh_proj" in name else shape[-1]
         formats = [format for format in FORMATS.values() if divided % format.block == 0]
+        formats = [by_name(type) for prefix, type in self._types.items() if name.startswith(prefix)][:1] or formats
         format = by_name("F32") if len(shape) == 1 or "conv1d" in name else self._random.choice(formats)
         return self.tensors.setdefault(name, Tensor(name, shape, format, self.path, 0))
 
@@ -156,10 +153,16 @@ class _Obliging(Pack):
         pass
 
 
-def _weights(tensor, draws):
-    blocks = _small_blocks(tensor.format)
-    packed = blocks[draws.integers(0, len(blocks), math.prod(tensor.shape) // tensor.format.block)]
-    return (-np.abs(packed.view(np.float32)) if tensor.name.endswith("ssm_a") else packed).tobytes()
+def random_weights(format, count, seed=0):
+    blocks = _small_blocks(format)
+    return blocks[np.random.default_rng(seed).integers(0, len(blocks), count // format.block)].tobytes()
+
+
+def _entry(tensor, seed):
+    data = random_weights(tensor.format, math.prod(tensor.shape), seed)
+    if tensor.name.endswith("ssm_a"):  # rates of decay
+        data = (-np.abs(np.frombuffer(data, np.float32))).tobytes()
+    return Entry(tensor.name, list(tensor.shape), tensor.format.id, data)
 
 
 @cache

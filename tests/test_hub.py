@@ -1,6 +1,7 @@
 """hf:// paths, through the real client and a mock Hub on loopback."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -11,18 +12,21 @@ from pathlib import Path
 import pytest
 
 from strata.errors import StrataError
+from strata.pack.convert import convert
 from strata.pack.pack import Pack
 from strata.pack.sources import locate
+from tests.checkpoints import checkpoint_parts, write_checkpoint
 from tests.test_split import split
 
 CHUNK = 4096
 # The client reads its settings when it is imported, so each run is a process.
 LOCATE = f"""
-import sys
+import resource, sys
 from huggingface_hub import constants
 from strata.errors import StrataError
 from strata.pack.sources import locate
 constants.DOWNLOAD_CHUNK_SIZE = {CHUNK}
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
 try:
     print(locate(sys.argv[1]))
 except StrataError as error:
@@ -32,7 +36,7 @@ except StrataError as error:
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        self.server.requests += 1
+        self.server.requests.append(f"{self.path} {self.headers['User-Agent']}")
         content = self.server.files.get(self.path.split("/", 5)[-1])  # /owner/repo/resolve/revision/name
         if content is None or (self.command == "GET" and not self.server.allowance):
             self.send_error(404 if content is None else 400)
@@ -48,9 +52,27 @@ class Handler(BaseHTTPRequestHandler):
         return content[first:]
 
     def do_GET(self):
-        body = (self.do_HEAD() or b"")[: self.server.allowance]
+        if self.path.startswith("/api/models/"):
+            return self.describe_repository()
+        whole = self.do_HEAD() or b""
+        body = whole[: self.server.allowance]
         self.server.allowance -= len(body)
         self.server.sent += len(body)
+        self.wfile.write(body)
+        if len(body) < len(whole):
+            self.server.on_break()
+
+    def describe_repository(self):
+        files = [{"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in self.server.files.items()]
+        revision = {
+            "id": "owner/repo",
+            "sha": "c" * 40,
+            "siblings": [{"rfilename": name} for name in self.server.files],
+        }
+        body = json.dumps(files if "/tree/" in self.path else revision).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
         self.wfile.write(body)
 
     def log_message(self, *arguments):
@@ -65,14 +87,27 @@ class Hub(ThreadingHTTPServer):
         self.parts, self.home = parts, home
         self.files = {f"Q8_0/{part.name}": part.read_bytes() for part in parts}
         self.total = sum(map(len, self.files.values()))
-        self.requests, self.sent, self.allowance = 0, 0, sys.maxsize
+        self.requests, self.sent, self.allowance = [], 0, sys.maxsize
+        self.on_break = lambda: None
 
-    def locate(self, name):
+    def start(self, source, room=1 << 40):
+        """A file longer than `room` cannot be written, as on a full disk."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
-        environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-c", LOCATE, f"hf://owner/repo/Q8_0/{name}"]
-        return subprocess.check_output(command, env=environment, text=True, cwd=Path(__file__).parents[1]).strip()
+        environment |= {"STRATA_CACHE_DIR": str(self.home / "strata"), "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", LOCATE, source, str(room)]
+        return subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]
+        )
+
+    def locate(self, name, **options):
+        return said(self.start(f"hf://owner/repo/Q8_0/{name}", **options))
+
+
+def said(process):
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0
+    return output.strip()
 
 
 @pytest.fixture
@@ -84,12 +119,13 @@ def hub(mixed_file, tmp_path):
 
 
 def test_all_parts_come_once_and_then_the_hub_is_left_alone(hub):
-    path = hub.locate(hub.parts[1].name)
+    [path] = set(map(said, [hub.start(f"hf://owner/repo/Q8_0/{part.name}") for part in hub.parts[:2]]))  # at once
     assert Pack(Path(path)).fingerprint == Pack(hub.parts[0]).fingerprint
     assert hub.sent == hub.total
-    hub.requests = 0
+    assert all("/owner/repo/resolve/" in request and "torch/" not in request for request in hub.requests)  # telemetry
+    hub.requests.clear()
     assert hub.locate(hub.parts[2].name) == path
-    assert hub.requests == 0
+    assert not hub.requests
 
 
 def test_the_next_run_goes_on_where_a_download_broke_off(hub):
@@ -99,6 +135,27 @@ def test_the_next_run_goes_on_where_a_download_broke_off(hub):
     path = Path(hub.locate(hub.parts[0].name))
     assert hub.sent == hub.total
     assert all(path.with_name(part.name).read_bytes() == part.read_bytes() for part in hub.parts)
+
+
+def test_a_checkpoint_survives_a_full_disk_and_a_kill_and_leaves_no_litter(hub, tmp_path):
+    folder = write_checkpoint(tmp_path / "checkpoint", checkpoint_parts())
+    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert "Make room and run again" in said(hub.start("owner/repo", room=3 * CHUNK))
+
+    [partial] = hub.home.rglob("*.incomplete")
+    partial.with_suffix(".0123abcd.incomplete").write_text("as the Hub's own client leaves it when killed")
+    hub.allowance, broke = 5 * CHUNK, threading.Event()
+    hub.on_break = lambda: (process.kill(), broke.set())
+    process = hub.start("owner/repo")
+    process.communicate(timeout=120)
+    assert broke.is_set()
+
+    hub.allowance, hub.sent = sys.maxsize, 0
+    converted = Pack(Path(said(hub.start("owner/repo"))))
+    assert hub.sent <= sum(map(len, hub.files.values())) - 3 * CHUNK
+    convert(folder, tmp_path / "expected.gguf")
+    assert converted.path.read_bytes() == (tmp_path / "expected.gguf").read_bytes()
+    assert not [*hub.home.rglob("*.incomplete"), *hub.home.rglob("*.partial")]
 
 
 def test_a_damaged_download_is_discarded(hub):

@@ -15,12 +15,10 @@ from hypothesis import strategies as st
 from benchmarks.random_model import CHAT_TEMPLATE, metadata_of, random_weights
 from strata.errors import StrataError
 from strata.models import model_of
-from strata.pack.chat import ChatTemplate
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
 from strata.pack.sources import locate
 from strata.pack.tokenizer import BYTE_OF, TextStream
-from strata.paths import cached
 from tests.models import TINY, tiny_model
 from tests.oracle import transformers_model
 
@@ -187,11 +185,6 @@ def test_a_character_cut_by_the_token_limit_becomes_one_replacement(mixed_file):
     assert [*map(stream.push, tokenizer.encode("a語")[:-1]), stream.finish()] == ["a", "", "", "\ufffd"]
 
 
-def test_a_chat_template_cannot_leave_its_sandbox():
-    with pytest.raises(StrataError, match="unsafe"):
-        ChatTemplate("{{ messages.__class__.__base__ }}", {}).render([])
-
-
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
@@ -218,16 +211,6 @@ def test_a_checkpoint_converts_to_the_gguf_it_came_from(tmp_path, own_cache):
 
     made = converted.path.stat().st_mtime_ns
     assert locate(str(folder)).stat().st_mtime_ns == made
-
-
-def test_a_failed_build_leaves_nothing_to_trust(own_cache):
-    def run_out_of_space(path):
-        path.write_text("half")
-        raise OSError(28, "No space left on device")
-
-    with pytest.raises(StrataError, match="No space left"):
-        cached("thing", run_out_of_space)
-    assert cached("thing", lambda path: path.write_text("whole")).read_text() == "whole"
 
 
 def test_a_profile_of_format_1_opens_and_spreads_ties_over_layers(tmp_path):

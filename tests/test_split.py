@@ -14,6 +14,7 @@ from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.sources import locate
 from tests.models import TINY, forced_logits, open_engine, random_ids, tiny_model
+from tests.odd_models import OddModel, odd_model
 
 
 def split(whole, folder, **limits):
@@ -118,6 +119,20 @@ def test_a_part_of_another_model_is_named(parts, tmp_path, shape, limits, messag
     with pytest.raises(StrataError, match=message) as refusal:
         open_model(parts[0])
     assert parts[1].name in str(refusal.value)
+
+
+def test_a_part_with_the_right_tensors_is_foreign_if_its_metadata_says_so(tmp_path):
+    model = odd_model(0)
+    paths = [tmp_path / f"model-0000{number}-of-00002.gguf" for number in (1, 2)]
+
+    def write(index, changes):
+        place = {"split.no": index, "split.count": 2, "general.finetune": "instruct"}
+        return OddModel(model.metadata | place | changes, model.entries[index::2]).write(paths[index])
+
+    write(0, {"tokenizer.chat_template": "corrected in the first part alone"})
+    open_model(write(1, {}))
+    with pytest.raises(StrataError, match=f"{paths[1].name} belongs to another model .* general.finetune is 'base'"):
+        open_model(write(1, {"general.finetune": "base"}))
 
 
 def test_a_part_that_leaves_a_gap_is_refused(parts, mixed_file, tmp_path):

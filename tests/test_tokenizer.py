@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from strata.errors import StrataError
@@ -54,6 +55,19 @@ def test_ids_are_llamacpps(pre):
 def test_text_survives_tokenising_and_streaming(pre, text):
     stream = TextStream(tokenizer_of(pre))
     assert "".join(map(stream.push, tokenizer_of(pre).encode(text))) + stream.finish() == text
+
+
+@pytest.mark.parametrize(("pre", "theirs"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
+def test_ids_are_transformers_where_the_rules_differ(pre, theirs):
+    """llama.cpp's vectors have no CRLF. The text is in NFC, which only transformers applies."""
+    text = (
+        "1234567 ٣٣٣ 3.14159  42\r\nWe'RE I'll don'T 'tis rock'n'roll.\r\n\r\n  \r\n\tx\r"
+        "q\u0323\u0307 हिन्दी สวัสดีครับ \u0301! 東京都は、ｶﾞｷﾞ「ですね」。２０２５年\r\n"
+    )
+    metadata = Pack(vocabulary_path(pre)).metadata
+    vocabulary = {token: id for id, token in enumerate(metadata["tokenizer.ggml.tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
+    assert tokenizer_of(pre).encode(text) == theirs(vocabulary, merges).encode(text, add_special_tokens=False)
 
 
 def test_a_converted_qwen_chats_and_stops_at_either_end_token():

@@ -23,6 +23,7 @@ _SIGNATURES = {
     "file_fetch": (c_void_p, [c_void_p, c_int64, c_bool]),
     "file_wait": (c_int, [c_void_p, c_void_p]),
     "file_settle": (c_int, [c_void_p]),
+    "file_read": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),
     "file_stage": (c_int, [c_void_p, c_int64, c_void_p]),
     "host_open": (c_void_p, [c_int64, c_void_p, c_void_p, c_void_p, c_void_p]),
     "host_close": (None, [c_void_p]),

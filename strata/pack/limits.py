@@ -10,7 +10,7 @@ SPECIAL_CHARACTERS = 1 << 20
 ROW_LENGTH = 1 << 16
 
 # The kernels count in 32 bits, and size buffers and GPU grids by these. Tensor shapes follow from them.
-_COUNTS = {
+COUNTS = {
     "block_count": 1024,
     "attention.head_count": 256,
     "attention.indexer.head_count": 32,
@@ -27,4 +27,4 @@ _COUNTS = {
 
 def most(key: str) -> int:
     """For a count among the architecture's own keys."""
-    return _COUNTS.get(key, 2**31 - 1)
+    return COUNTS.get(key, 2**31 - 1)

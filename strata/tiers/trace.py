@@ -157,14 +157,10 @@ def _parse(header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Trace:
         facts = str(entry["name"]), int(entry["seed"]), int(entry["decode_tokens"]), bool(entry["measured"])
         requests.append(TracedRequest(own["chunks"], own["windows"], own["predictions"], *facts))
     _require(taken == {kind: len(all) for kind, all in by_kind.items()}, "its requests and its windows disagree")
-    _require(_is_finite(header["run"]), "its account of its run has a number out of range")
-    return Trace(ExpertSizes(experts, used, expert_bytes, slot_bytes), ranking, requests, dict(header["run"]))
-
-
-def _is_finite(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_finite, value.values()))
-    return not isinstance(value, int | float) or abs(value) < 2**63
+    run = dict(header["run"])
+    numbers = [*run.get("rates", {}).values(), *(run[key]["amount"] for key in ("vram", "ram") if key in run)]
+    _require(all(abs(number) < 2**63 for number in numbers), "a rate or a budget is out of range")
+    return Trace(ExpertSizes(experts, used, expert_bytes, slot_bytes), ranking, requests, run)
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -1,0 +1,182 @@
+"""What a first run makes, when the disk fills, the process is killed, or another first run is under way."""
+
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from strata import c_compiler
+from strata.backends import native
+from strata.c_compiler import load_c
+from strata.engine.calibration import profile_path
+from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.pack import Pack
+from strata.pack.sources import locate
+from strata.pack.synthetic import writer
+from strata.paths import cache_dir, cached, replacing
+from tests.checkpoints import checkpoint_parts, write_checkpoint
+from tests.decoding import SYNTHETIC
+from tests.models import TINY, tiny_model
+
+FORK = multiprocessing.get_context("fork")
+SMALLEST = replace(TINY, layers=1, width=32, inner=32, experts=4, used=2)
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    native.load_library(native.supported_simd()[0])  # from the usual cache, so that it is not compiled again
+    monkeypatch.setenv("STRATA_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "one.c").write_text("int answer(void) { return 1; }")
+    return tmp_path / "one.c"
+
+
+@pytest.fixture(params=["conversion", "compilation", "calibration", "synthetic"])
+def make(request, tmp_path, monkeypatch, source):
+    """Makes one file in the cache, and returns its path."""
+    folder = write_checkpoint(tmp_path / "checkpoint", checkpoint_parts())
+    pack = Pack(tiny_model(tmp_path / "model.gguf", shape=SMALLEST))
+    monkeypatch.setitem(writer.SIZES, "small", replace(SYNTHETIC, layers=2, experts=10))
+    return {
+        "conversion": lambda: locate(str(folder)),
+        "compilation": lambda: cache_dir() / load_c("one", [source], [])._name,
+        "calibration": lambda: profile_path(pack, model_of(pack), 1),
+        "synthetic": lambda: writer.synthetic_file("small", "IQ2_XS"),
+    }[request.param]
+
+
+def start(work):
+    """In a process of its own. Returns a function that waits for its result or refusal, which is None if it was killed."""
+    receiver, sender = FORK.Pipe(duplex=False)
+
+    def run():
+        sys.stderr = sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115 (pytest's are files, which may not grow)
+        try:
+            sender.send(work())
+        except StrataError as error:
+            sender.send(error)
+
+    process = FORK.Process(target=run)
+    process.start()
+
+    def finish():
+        process.join(120)
+        return None if process.exitcode == -signal.SIGKILL else receiver.recv()
+
+    return finish
+
+
+def files():
+    return {file for file in cache_dir().rglob("*") if file.is_file() and file.suffix != ".lock"}
+
+
+def test_no_accident_leaves_a_file_to_trust_and_two_runs_at_once_both_succeed(make):
+    def killed():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)  # the last moment before the file counts
+        return make()
+
+    def short_of_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 1, len(whole) - 1))  # only the last byte fails
+        return make()
+
+    assert start(killed)() is None
+    assert {file.suffix for file in files()} == {".partial"}
+    [path] = {finish() for finish in [start(make), start(make)]}
+    assert files() == {path}
+
+    whole = path.read_bytes()
+    path.unlink()
+    refusal = start(short_of_room)()
+    assert isinstance(refusal, StrataError) and "Make room" in str(refusal) and "\n" not in str(refusal)
+    assert not files()
+
+
+def test_of_runs_at_once_one_builds_and_none_removes_its_partial_file(tmp_path):
+    def build(partial):
+        with (tmp_path / "builders").open("a") as log:
+            log.write("x")
+        partial.write_text("whole")
+        time.sleep(0.3)
+
+    def run(delay):
+        time.sleep(delay)
+        return cached("models/thing", build).read_text()
+
+    assert [finish() for finish in [start(lambda delay=delay: run(delay)) for delay in (0, 0, 0.15)]] == ["whole"] * 3
+    assert (tmp_path / "builders").read_text() == "x"
+
+
+@pytest.mark.parametrize("name", ["big.gguf.0123abcd.partial", "big.gguf.partial"], ids=["now", "released"])
+def test_a_killed_runs_model_is_cleared_by_a_run_that_wants_something_else(name):
+    wanted = cached("kernels/thing", lambda to: to.write_text("whole"))
+    (cache_dir() / "models").mkdir()
+    (cache_dir() / "models" / name).write_text("gigabytes")
+    cached("kernels/thing", pytest.fail)
+    assert files() == {wanted}
+
+
+def test_two_writers_of_one_file_do_not_mix(tmp_path):
+    with replacing(tmp_path / "file") as first:
+        first.write_text("first")
+        with replacing(tmp_path / "file") as second:
+            second.write_text("second")
+    assert (tmp_path / "file").read_text() == "first"
+
+
+def test_a_conversion_that_cannot_fit_does_not_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(StrataError, match=r"The converted model needs .* STRATA_CACHE_DIR"):
+        locate(str(write_checkpoint(tmp_path / "checkpoint", checkpoint_parts())))
+
+
+def test_compiled_code_is_keyed_on_source_headers_flags_and_compiler(tmp_path, source, monkeypatch):
+    header, compiler = tmp_path / "one.h", tmp_path / "compiler"
+    header.write_text("#define B 0\n")
+    source.write_text('#include "one.h"\nint answer(void) { return A + B + C; }')
+    monkeypatch.setenv("CC", f"sh {compiler}")
+
+    def install(version):
+        compiler.write_text(f'[ "$1" = --version ] && echo {version} || exec cc -DC={version} "$@"')
+        c_compiler._version.cache_clear()
+
+    def answer(flag="-DA=0"):
+        return load_c("one", [source, header], [flag]).answer()
+
+    install(0)
+    assert (answer(), answer("-DA=1")) == (0, 1)
+    header.write_text("#define B 2\n")
+    assert answer() == 2
+    install(4)
+    assert answer() == 6
+    source.write_text(source.read_text().replace("A +", "8 +"))
+    assert answer() == answer() == 14 and len(files()) == 5
+
+
+def test_the_flags_name_each_processor_feature():
+    for simd, features in native.SIMD_FEATURES.items():
+        machine_flags = [flag for flag in native.compiler_flags(simd) if flag.startswith("-m")]
+        assert len(machine_flags) >= len(features) and not any("native" in flag for flag in machine_flags)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [("cc -nostdinc", r"stdint\.h.* Install gcc"), ("false", "status 1. Install gcc"), ("'cc", "is no command")],
+)
+def test_a_broken_compiler_is_one_line_with_the_remedy(source, monkeypatch, compiler, message):
+    source.write_text("#include <stdint.h>\n")
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(StrataError, match=message) as refusal:
+        load_c("one", [source], [])
+    assert "\n" not in str(refusal.value)
