@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from strata.engine.logits import BLOCK, summarised
 from strata.engine.sampling import Penalised, Penalties, Sampler
 from strata.errors import StrataError
 
@@ -58,6 +59,21 @@ def test_a_pick_is_where_the_positions_own_draw_falls(sampler):
         assert sampler.pick(logits, 7, position) == cumulative.searchsorted(draw, side="right")
 
 
+def with_summary(logits):
+    blocks = np.split(logits, range(BLOCK, len(logits), BLOCK))
+    rows = [(x.max(), np.exp(x - x.max()).sum()) if np.isfinite(x).all() else (np.nan, 0) for x in blocks]
+    return summarised(logits, np.array(rows, np.float32).T)
+
+
+@given(seed=st.integers(0, 999), size=st.integers(1, 20_000), levels=st.sampled_from([2, 50, 10**6]))
+def test_a_summary_changes_no_pick(seed, size, levels):
+    logits = (12 * (np.random.default_rng(seed).integers(0, levels, size) / levels) ** 9).astype(np.float32)
+    penalised = lambda: Penalised(penalties=Penalties(1, present=99), history=[int(logits.argmax())])  # noqa: E731
+    assert penalised().pick(with_summary(logits), seed, 1) == penalised().pick(logits, seed, 1)
+    for sampler in (Sampler(), Sampler(0.7, 0.8, 20), Sampler(2.0, 0.3137), Sampler(1.0, top_k=300), Sampler(1.0)):
+        assert sampler.pick(with_summary(logits), seed, 0) == sampler.pick(logits, seed, 0)
+
+
 def test_a_draw_depends_on_seed_and_position_alone():
     logits, sampler = np.zeros(10_000, np.float32), Sampler(1.0)
     keys = [(seed, position) for seed in (0, 1, 2**64 - 1) for position in range(5)]
@@ -72,9 +88,10 @@ def test_the_best_token_is_the_lowest_id_on_ties(sampler):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_non_finite_logits_are_never_sampled(bad):
+@pytest.mark.parametrize("form", [np.asarray, with_summary])
+def test_non_finite_logits_are_never_sampled(bad, form):
     with pytest.raises(StrataError, match="not finite"):
-        Sampler().pick(np.array([5, bad, 1], np.float32), 0, 0)
+        Sampler().pick(form(np.array([5, *[0] * 300, bad, 1], np.float32)), 0, 0)
 
 
 @given(history=st.lists(st.integers(0, 9), min_size=1, max_size=12), last_n=st.integers(1, 14))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from strata.backends.ops import Output, Program
 from strata.backends.shapes import AttentionShape, shapes_in
 from strata.engine.loading import Policies, load
+from strata.engine.logits import summarised
 from strata.engine.mtp_drafter import MtpDrafter
 from strata.engine.passes import Passes
 from strata.engine.prompt_cache import CheckpointCache, NoCache, PrefixCache
@@ -97,19 +98,15 @@ class Engine:
         for start, end in pairwise([0, *(at - self.position for at in breaks), len(tokens)]):
             for first in range(start, end, self._settings.chunk):
                 chunk = tokens[first : min(first + self._settings.chunk, end)]
-                values, routed, _ = self._run(self._passes.chunk(len(chunk)), chunk)
-                output = Output(values.copy(), routed.copy())  # the drafter's commit is another pass
+                view = self._run(self._passes.chunk(len(chunk)), chunk)
+                output = Output(view.values.copy(), view.routed.copy())  # the drafter's commit is another pass
                 self.tiering.after_chunk(output.routed)
                 self.commit(len(chunk))
                 yield output
 
     def window(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """One decode pass: [tokens, vocabulary] logits, valid until the next pass or `commit`, which keeps tokens."""
-        self._check(tokens, self.position)
-        self.tiering.before_window()
-        logits, routed, predicted = self._run(self._passes.window(len(tokens)), tokens)
-        self.tiering.after_window(routed, predicted)
-        return logits
+        return self._window(tokens).values
 
     def commit(self, count: int) -> None:
         """Keeps the first `count` tokens of the last pass. The next pass overwrites the others."""
@@ -168,11 +165,21 @@ class Engine:
     def _verify(self, window: list[int], sampler: Sampler, seed: int, end_ids: Collection[int]) -> list[int]:
         """Samples as plain decoding would, for as long as each sample is the draft that the next row has seen."""
         tokens: list[int] = []
-        for logits, draft in zip(self.window(window), [*window[1:], None], strict=True):
+        output = self._window(window)
+        summaries = getattr(output, "summary", None)
+        rows = output.values if summaries is None else map(summarised, output.values, summaries)
+        for logits, draft in zip(rows, [*window[1:], None], strict=True):
             tokens.append(sampler.pick(logits, seed, self.position + len(tokens) + 1))
             if tokens[-1] != draft or tokens[-1] in end_ids:
                 break
         return tokens
+
+    def _window(self, tokens: Sequence[int]) -> Output:
+        self._check(tokens, self.position)
+        self.tiering.before_window()
+        output = self._run(self._passes.window(len(tokens)), tokens)
+        self.tiering.after_window(output.routed, output.predicted)
+        return output
 
     def _run(self, program: Program, tokens: Sequence[int]) -> Output:
         self._cache.forget(self.position)

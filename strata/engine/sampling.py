@@ -7,11 +7,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.engine.logits import Logits
 from strata.errors import StrataError
-from strata.policies.ranking import highest
 
-_FIRST_CANDIDATES, _BLOCK, _DRAWS = 64, 1024, 64
-_COLDEST = 1e-20  # a lower temperature would overflow float32, and picks the same
+_FIRST_CANDIDATES, _BLOCK, _DRAWS = 32, 1024, 64
 
 
 @dataclass(frozen=True)
@@ -34,31 +33,30 @@ class Sampler:
             raise StrataError(f"min_p is {self.min_p}; it must be from 0 to 1.")
 
     def pick(self, logits: NDArray[np.float32], seed: int, position: int) -> int:
-        best = int(logits.argmax())  # the first NaN, if there is one
-        if not (math.isfinite(top := logits[best]) and math.isfinite(logits.min())):
+        if not (row := Logits(logits)).are_finite:
             raise StrataError(f"The logits at position {position} are not finite. The model file may be damaged.")
         if self.temperature == 0:
-            return best
+            return row.best
         draw = _draws(seed, position // _DRAWS)[position % _DRAWS]
         if not self.top_k and self.top_p == 1 and not self.min_p:
-            return _among_all(_weights(logits, top, self.temperature), draw)
-        ids = self._survivors(logits, top)
-        below_best = logits[ids] - top
+            return _among_all(row.weights(self.temperature), draw)
+        ids = self._survivors(row)
+        below_best = row.values[ids] - row.top
         weights = np.exp(below_best.astype(np.float64) / self.temperature)
         if self.min_p:
             weights *= np.exp(below_best) >= self.min_p
         return int(ids[_place(weights, draw)])
 
-    def _survivors(self, logits: NDArray[np.float32], top: np.float32) -> NDArray[np.intp]:
+    def _survivors(self, row: Logits) -> NDArray[np.intp]:
         """Of top-k and top-p. With neither, those that may survive min-p."""
         if not self.top_k and self.top_p == 1:
-            return np.flatnonzero(logits >= top + np.float32(math.log(self.min_p) - 0.01))
+            return np.flatnonzero(row.values >= row.top + np.float32(math.log(self.min_p) - 0.01))
         # The nucleus is nearly always short, so sort no more than it needs.
-        total, count = 0 if self.top_k else float(_weights(logits, top, 1).sum()), self.top_k or _FIRST_CANDIDATES
+        total, count = 0 if self.top_k else row.total_weight(), self.top_k or _FIRST_CANDIDATES
         while True:
-            ids = highest(logits, count)
+            ids = row.likeliest(count)
             if self.top_p < 1:
-                cumulative = np.exp(logits[ids] - top).cumsum(dtype=np.float64)
+                cumulative = np.exp(row.values[ids] - row.top).cumsum(dtype=np.float64)
                 ids = ids[: cumulative.searchsorted(self.top_p * (total or cumulative[-1])) + 1]
             if self.top_k or len(ids) < count:
                 return ids
@@ -100,14 +98,6 @@ def _draws(seed: int, block: int) -> list[float]:
     generator = np.random.Generator(np.random.Philox(key=seed, counter=block * _DRAWS))
     draws: list[float] = generator.random(4 * _DRAWS)[::4].tolist()
     return draws
-
-
-def _weights(logits: NDArray[np.float32], top: np.float32, temperature: float) -> NDArray[np.float32]:
-    weights: NDArray[np.float32] = logits - top
-    if temperature != 1:
-        weights *= np.float32(1 / max(temperature, _COLDEST))
-    np.exp(weights, out=weights)
-    return weights
 
 
 def _place(weights: NDArray[np.floating], draw: float) -> int:

@@ -1,83 +1,76 @@
-"""strata's own placement: keep what was read if it is likelier than a resident, and promote only what pays."""
+"""strata's own placement: keep what was read if it is likelier than a resident, and promote only what pays.
+
+The forecast and the rules are in kernels/policies.
+"""
+
+import ctypes
+import weakref
+from ctypes import c_bool, c_int64, c_void_p
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.policies.forecast import Sequels, UseRates
+from strata.backends.memory import address_of
+from strata.c_compiler import load_c
+from strata.paths import shipped
 from strata.policies.placement import Attentive, Start, Swap
-from strata.policies.ranking import highest, lowest
-from strata.tiers.residency import FILE, RAM, VRAM
 
-_ROUND, _MOST_MOVES = 4, 96  # windows between rounds, and the most swaps into one tier and slot size in each
-# A move is two transfers, a hit saves about one, and a lead in rate lasts some 24 tokens.
-_PAYING_LEAD = 2 / 24
-_DOOMED = 8  # the least likely of this many in RAM is about to be evicted
+_ROUND = 4  # windows between the moves that cost something
+_SIGNATURES = {
+    "forecast_open": (c_void_p, [c_int64, c_int64, c_int64, c_void_p]),
+    "forecast_close": (None, [c_void_p]),
+    "follow_observe": (c_bool, [c_void_p, c_void_p, c_int64]),
+    "follow_keep": (c_int64, [c_void_p, c_void_p, c_int64]),
+    "follow_plan": (c_int64, [c_void_p]),
+}
 
 
 class Follow(Attentive):
     """Experts of one slot size trade places across layers, and whatever leaves VRAM goes to RAM."""
 
     def begin(self, start: Start) -> None:
-        layers, experts = start.tiers.shape
-        self._starts = np.arange(layers)[:, None, None] * experts
-        sizes = np.repeat(start.slot_bytes, experts)
-        self._kinds = [sizes == size for size in np.unique(sizes)]
-        self._rates, self._sequels = UseRates(start.ranking, start.used / experts), Sequels(layers * start.used)
-        self._lost = np.zeros(sizes.size, bool)  # read in this round, but overwritten before they could be kept
-        self._windows = 0
+        (layers, experts), size, self._native = start.tiers.shape, start.tiers.size, _library()
+        profile, mean_rate = np.empty(size, np.float32), start.used / experts
+        profile[start.ranking] = np.linspace(2 * mean_rate, mean_rate / size, size)
+        if not (forecast := self._native.forecast_open(layers, experts, start.used, address_of(profile))):
+            raise MemoryError
+        weakref.finalize(self, self._native.forecast_close, forecast)
+        sizes, kinds = np.unique(start.slot_bytes, return_inverse=True)
+        self._tiers, self._swaps = np.zeros((layers, experts), np.uint8), np.zeros((2 * size, 2), np.int64)
+        self._arrays = kinds, self._tiers, *np.zeros((2, size), bool), *np.zeros((2, size), np.float32), self._swaps
+        self._fields = np.array(  # as Follow in kernels/policies/follow.c
+            [forecast, layers, experts, start.used, len(sizes), *map(address_of, self._arrays)], np.uint64
+        )
+        self._state, self._routing, self._windows = address_of(self._fields), (layers, start.used), 0
 
     def observe_prompt(self, routed: NDArray[np.int32]) -> None:
-        self._latest = (routed + self._starts).swapaxes(0, 1).reshape(routed.shape[1], -1)
-        self._rates.add(self._latest)
-        self._sequels.add(self._latest)
+        ids, fits = routed.astype(np.int32, copy=False).tobytes(), routed.shape[::2] == self._routing
+        if not (fits and self._native.follow_observe(self._state, ids, routed.shape[1])):
+            raise ValueError("routed must be [layers, tokens, used] expert ids")
 
     def observe(self, routed: NDArray[np.int32]) -> None:
         self.observe_prompt(routed)
         self._windows += 1
 
     def keep(self, read: NDArray[np.int64], tiers: NDArray[np.uint8]) -> list[Swap]:
-        """These cost no read and no copy, so any lead will do."""
-        flat, forecast, swaps = tiers.ravel(), self._sequels.sharpen(self._rates.blend()), list[Swap]()
-        self._lost[self._latest[flat.take(self._latest) == FILE]] = True
-        self._lost[read] = False
-        for kind in self._kinds:
-            if not (newcomers := read[kind[read]]).size:
-                continue
-            if (in_ram := _among(kind, flat == RAM)).size:
-                swaps += _trades(forecast, newcomers, in_ram, 0)
-            else:  # with no RAM to pass through, keeping costs one transfer
-                swaps += _trades(forecast, newcomers, _among(kind, flat == VRAM), _PAYING_LEAD / 2)
-        return swaps
+        self._tiers[:] = tiers
+        if (count := self._native.follow_keep(self._state, read.astype(np.int64, copy=False).tobytes(), read.size)) < 0:
+            raise ValueError("read must hold experts, each as layer * experts + id")
+        return list(map(Swap._make, self._swaps[:count].tolist()))
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
-        """The moves that have to pay."""
         if self._windows < _ROUND:
             return []
-        rates, swaps = self._rates.blend(), list[Swap]()
-        vram, ram, file = (tiers.ravel() == tier for tier in (VRAM, RAM, FILE))
-        for kind in self._kinds:
-            in_vram, in_ram, on_file = _among(kind, vram), _among(kind, ram), kind & file
-            swaps += (
-                reads := _trades(rates, _among(on_file, self._lost), in_ram if in_ram.size else in_vram, _PAYING_LEAD)
-            )
-            if in_vram.size and in_ram.size and on_file.any():
-                # In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
-                frontier = np.partition(rates.take(in_ram), len(in_ram) // _DOOMED)[len(in_ram) // _DOOMED]
-                rates[in_vram[rates.take(in_vram) < frontier]] -= _PAYING_LEAD
-                rates[[swap.outgoing for swap in reads]] = -np.inf
-            swaps += _trades(rates, in_ram, in_vram, _PAYING_LEAD)
-        self._windows, self._lost[:] = 0, False
-        return swaps
+        self._tiers[:], self._windows = tiers, 0
+        return list(map(Swap._make, self._swaps[: self._native.follow_plan(self._state)].tolist()))
 
 
-def _among(these: NDArray[np.bool], those: NDArray[np.bool]) -> NDArray[np.intp]:
-    return (these & those).nonzero()[0]
-
-
-def _trades(rates: NDArray[np.float32], rising: NDArray[np.intp], held: NDArray[np.intp], lead: float) -> list[Swap]:
-    """The likeliest of `rising` for the least likely of `held`, while they lead by enough."""
-    if not (count := min(_MOST_MOVES, len(rising), len(held))):
-        return []
-    rising, held = rising[highest(rates.take(rising), count)], held[lowest(rates.take(held), count)]
-    pays = rates[rising] > rates[held] + lead
-    return list(map(Swap, rising[pays].tolist(), held[pays].tolist()))
+@cache
+def _library() -> ctypes.CDLL:
+    # Without contraction, every processor comes to the same decisions.
+    library = load_c("follow", sorted((shipped("kernels") / "policies").glob("*.[ch]")), ["-O3", "-ffp-contract=off"])
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,140 @@
+// The rules of `tier=follow`. Experts of one slot size, a kind, trade places across layers.
+// Twin: tests/plain_follow.py. In NumPy, after a pass has emptied the caches, they take a tenth of a token on a GPU.
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "forecast.h"
+#include "shortlist.h"
+
+enum { VRAM, RAM, ON_FILE };
+enum { MOST_MOVES = LONGEST_SHORTLIST };  // into one tier, of one kind, at a time
+enum { DOOMED = 8 };                      // the least likely of this many in RAM is about to be evicted
+// A move is two transfers, a hit saves about one, and a lead in rate lasts some 24 tokens.
+static const float PAYING_LEAD = 2.0f / 24;
+
+// Mirrored in strata/policies/follow.py, which owns the arrays.
+typedef struct {
+    Forecast *forecast;
+    int64_t layers, experts, used, kind_count;
+    const int64_t *kinds;  // [layers]
+    uint8_t *tiers;        // [layers, experts], as are the next four
+    bool *latest;          // routed to by the latest window
+    bool *lost;            // read in this round, but overwritten before they could be kept
+    float *rates, *scratch;
+    int64_t *swaps;  // (incoming, outgoing)
+} Follow;
+
+#define EACH_EXPERT(e, f, kind)                                  \
+    for (int64_t layer = 0; layer < (f)->layers; layer++)        \
+        for (int64_t e = layer * (f)->experts, end = e + (f)->experts * ((f)->kinds[layer] == (kind)); e < end; e++)
+
+// The least likely of a kind and tier, or with a sign of -1 the likeliest. Few pass the bar, so that is tested first.
+static Shortlist extremes(const Follow *f, int64_t kind, int tier, float sign, int most, float bar) {
+    Shortlist list = {.most = most};
+    const float *rates = f->rates;
+    const uint8_t *tiers = f->tiers;
+    EACH_EXPERT(e, f, kind)
+    if ((sign * rates[e] < bar) & (tiers[e] == tier)) {
+        offer(&list, sign * rates[e], e);
+        bar = fminf(bar, bar_of(&list));
+    }
+    return list;
+}
+
+// Pairs the likeliest of `rising` with the least likely of `held`, while they lead by enough. Returns the new count.
+static int64_t trade(const Follow *f, const Shortlist *rising, const Shortlist *held, float lead, int64_t count) {
+    for (int i = 0; i < rising->count && i < held->count && -rising->keys[i] > held->keys[i] + lead; i++, count++)
+        f->swaps[2 * count] = rising->items[i], f->swaps[2 * count + 1] = held->items[i];
+    return count;
+}
+
+// From the file into RAM. With no RAM to pass through, into VRAM.
+static int64_t admit(const Follow *f, int64_t kind, const Shortlist *rising, float ram_lead, float vram_lead, int64_t count) {
+    if (!rising->count) return count;
+    Shortlist held = extremes(f, kind, RAM, 1, rising->count, INFINITY);
+    if (held.count) return trade(f, rising, &held, ram_lead, count);
+    held = extremes(f, kind, VRAM, 1, rising->count, INFINITY);
+    return trade(f, rising, &held, vram_lead, count);
+}
+
+static float nth_lowest(float *values, int64_t count, int64_t nth) {
+    for (int64_t low = 0, high = count - 1; low < high;) {
+        float pivot = values[nth], other;
+        int64_t i = low, j = high;
+        while (i <= j) {
+            while (values[i] < pivot) i++;
+            while (values[j] > pivot) j--;
+            if (i <= j) other = values[i], values[i++] = values[j], values[j--] = other;
+        }
+        if (j < nth) low = i;
+        if (nth < i) high = j;
+    }
+    return values[nth];
+}
+
+// In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
+static void discount_doomed(const Follow *f, int64_t kind) {
+    int64_t in_ram = 0, in_vram = 0, on_file = 0;
+    EACH_EXPERT(e, f, kind) {
+        f->scratch[in_ram] = f->rates[e];
+        in_ram += f->tiers[e] == RAM, in_vram += f->tiers[e] == VRAM, on_file += f->tiers[e] == ON_FILE;
+    }
+    if (!in_ram || !in_vram || !on_file) return;
+    float frontier = nth_lowest(f->scratch, in_ram, in_ram / DOOMED);
+    EACH_EXPERT(e, f, kind) f->rates[e] -= PAYING_LEAD * ((f->tiers[e] == VRAM) & (f->rates[e] < frontier));
+}
+
+// `routed` is [layers, tokens, used]. False if it has an id that is no expert's.
+bool follow_observe(const Follow *f, const int32_t *routed, int64_t tokens) {
+    for (int64_t i = 0; i < f->layers * tokens * f->used; i++)
+        if (routed[i] < 0 || routed[i] >= f->experts) return false;
+    forecast_add(f->forecast, routed, tokens);
+    memset(f->latest, 0, f->layers * f->experts);
+    for (int64_t layer = 0; layer < f->layers; layer++)
+        for (int64_t i = 0; i < tokens * f->used; i++) f->latest[layer * f->experts + *routed++] = true;
+    return true;
+}
+
+// For experts that are still in spare slots. Into RAM they cost no read and no copy, so any lead will do; into VRAM,
+// one transfer. Returns the number of swaps, or -1 if `read` has a number that is no expert's.
+int64_t follow_keep(const Follow *f, const int64_t *read, int64_t read_count) {
+    int64_t size = f->layers * f->experts, count = 0;
+    const uint8_t *restrict latest = (uint8_t *)f->latest, *restrict tiers = f->tiers;
+    uint8_t *restrict lost = (uint8_t *)f->lost;
+    for (int64_t e = 0; e < size; e++) lost[e] |= latest[e] & (tiers[e] == ON_FILE);
+    for (int64_t i = 0; i < read_count; i++)
+        if (read[i] < 0 || read[i] >= size) return -1;
+        else lost[read[i]] = false;
+    forecast_rates(f->forecast, f->rates);
+    forecast_sharpen(f->forecast, f->rates);
+    for (int64_t kind = 0; kind < f->kind_count; kind++) {
+        Shortlist rising = {.most = MOST_MOVES};
+        for (int64_t i = 0; i < read_count; i++)
+            if (f->kinds[read[i] / f->experts] == kind) offer(&rising, -f->rates[read[i]], read[i]);
+        count = admit(f, kind, &rising, 0, PAYING_LEAD / 2, count);
+    }
+    return count;
+}
+
+// The moves that have to pay: from the file for what was lost, and from RAM to VRAM. Returns their number.
+int64_t follow_plan(const Follow *f) {
+    int64_t count = 0;
+    forecast_rates(f->forecast, f->rates);
+    for (int64_t kind = 0; kind < f->kind_count; kind++) {
+        Shortlist lost = {.most = MOST_MOVES};
+        EACH_EXPERT(e, f, kind)
+        if (f->lost[e] && f->tiers[e] == ON_FILE) offer(&lost, -f->rates[e], e);
+        int64_t first = count;
+        count = admit(f, kind, &lost, PAYING_LEAD, PAYING_LEAD, count);
+        discount_doomed(f, kind);
+        for (int64_t i = first; i < count; i++) f->rates[f->swaps[2 * i + 1]] = -INFINITY;  // they have left
+
+        Shortlist held = extremes(f, kind, VRAM, 1, MOST_MOVES, INFINITY);
+        if (!held.count) continue;
+        Shortlist rising = extremes(f, kind, RAM, -1, held.count, -(held.keys[0] + PAYING_LEAD));
+        count = trade(f, &rising, &held, PAYING_LEAD, count);
+    }
+    memset(f->lost, 0, f->layers * f->experts);
+    return count;
+}

@@ -1,0 +1,103 @@
+#include "forecast.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shortlist.h"
+
+enum { HORIZONS = 3 };
+static const float HALF_LIVES[HORIZONS] = {4, 24, 256};  // tokens: the phrase, the passage, the conversation
+static const float WEIGHTS[HORIZONS] = {0.2f, 0.6f, 0.2f};
+static const float FLOOR = 0.01f;  // of the profile's rate, that is never forgotten. It also keeps denormals away.
+
+enum { MEMORY = 1024, SIGNATURE = 96 };  // tokens remembered, and the most entries by which they are compared
+enum { LIKENESSES = 8, SEQUEL = 6 };     // the most similar tokens, and how many tokens after each count
+static const float FADING = 0.7f, DOUBT = 0.3f, TRUST = 0.5f;
+
+struct Forecast {
+    int64_t layers, experts, used, size, stride, count;  // every stride-th entry is compared; count is of tokens
+    float *rates;                                        // [HORIZONS, size]
+    float *floor;                                        // [size]
+    float *surprise;                                     // [experts], and 0 between calls
+    uint16_t *tokens;                                    // a ring of [MEMORY, layers, used] ids
+    uint16_t signatures[SIGNATURE][MEMORY];
+};
+
+Forecast *forecast_open(int64_t layers, int64_t experts, int64_t used, const float *profile) {
+    int64_t size = layers * experts, entries = layers * used;
+    Forecast *f = calloc(1, sizeof *f + ((HORIZONS + 1) * size + experts) * sizeof(float) + MEMORY * entries * sizeof(uint16_t));
+    if (!f) return NULL;
+    f->layers = layers, f->experts = experts, f->used = used, f->size = size;
+    f->stride = (entries + SIGNATURE - 1) / SIGNATURE;
+    f->rates = (float *)(f + 1), f->floor = f->rates + HORIZONS * size, f->surprise = f->floor + size;
+    f->tokens = (uint16_t *)(f->surprise + experts);
+    for (int h = 0; h < HORIZONS; h++) memcpy(f->rates + h * size, profile, size * sizeof(float));
+    for (int64_t e = 0; e < size; e++) f->floor[e] = FLOOR * profile[e];
+    return f;
+}
+
+void forecast_close(Forecast *forecast) { free(forecast); }
+
+static uint16_t *token_at(const Forecast *f, int64_t time) { return f->tokens + time % MEMORY * f->layers * f->used; }
+
+static void add_gain(const Forecast *f, const uint16_t *ids, float gain, float *rates) {
+    for (int64_t layer = 0; layer < f->layers; layer++, rates += f->experts)
+        for (int64_t rank = 0; rank < f->used; rank++) rates[*ids++] += gain;
+}
+
+void forecast_add(Forecast *f, const int32_t *routed, int64_t tokens) {
+    float decay[HORIZONS];
+    for (int h = 0; h < HORIZONS; h++) {
+        decay[h] = powf(0.5f, 1 / HALF_LIVES[h]);
+        float kept = powf(decay[h], tokens), *rates = f->rates + h * f->size;
+        for (int64_t e = 0; e < f->size; e++) rates[e] = rates[e] * kept + (1 - kept) * f->floor[e];
+    }
+    for (int64_t t = 0; t < tokens; t++, f->count++) {
+        uint16_t *ids = token_at(f, f->count);
+        for (int64_t layer = 0; layer < f->layers; layer++)
+            for (int64_t rank = 0; rank < f->used; rank++) ids[layer * f->used + rank] = routed[(layer * tokens + t) * f->used + rank];
+        for (int64_t i = 0; i * f->stride < f->layers * f->used; i++) f->signatures[i][f->count % MEMORY] = ids[i * f->stride];
+        for (int h = 0; h < HORIZONS; h++) add_gain(f, ids, (1 - decay[h]) * powf(decay[h], tokens - 1 - t), f->rates + h * f->size);
+    }
+}
+
+void forecast_rates(const Forecast *f, float *rates) {
+    const float *phrase = f->rates, *passage = phrase + f->size, *conversation = passage + f->size;
+    for (int64_t e = 0; e < f->size; e++) rates[e] = WEIGHTS[0] * phrase[e] + WEIGHTS[1] * passage[e] + WEIGHTS[2] * conversation[e];
+}
+
+// Of each place in the ring with the latest token. Sharing a rare expert says more.
+static void find_overlaps(Forecast *f, const float *rates, float *restrict overlaps) {
+    int64_t places = f->count < MEMORY ? f->count : MEMORY;
+    for (int64_t i = 0; i * f->stride < f->layers * f->used; i++) {
+        int64_t layer = i * f->stride / f->used;
+        const uint16_t *latest = token_at(f, f->count - 1) + layer * f->used;
+        for (int64_t rank = 0; rank < f->used; rank++) {
+            float rarity = fmaxf(1 - rates[layer * f->experts + latest[rank]], 0.01f);
+            f->surprise[latest[rank]] = rarity * rarity;
+        }
+        for (int64_t place = 0; place < places; place++) overlaps[place] += f->surprise[f->signatures[i][place]];
+        for (int64_t rank = 0; rank < f->used; rank++) f->surprise[latest[rank]] = 0;
+    }
+}
+
+void forecast_sharpen(Forecast *f, float *rates) {
+    int64_t oldest = f->count < MEMORY ? 0 : f->count - MEMORY, earlier = f->count - SEQUEL - oldest;
+    if (earlier < LIKENESSES) return;
+    float overlaps[MEMORY] = {0}, weights[LIKENESSES], steps[SEQUEL], all_weights = 0, all_steps = 0;
+    find_overlaps(f, rates, overlaps);
+    Shortlist alike = {.most = LIKENESSES};
+    for (int64_t i = 0; i < earlier; i++) offer(&alike, -overlaps[(oldest + i) % MEMORY], i);
+
+    for (int i = 0; i < LIKENESSES; i++) {
+        float likeness = -alike.keys[i] / overlaps[(f->count - 1) % MEMORY];
+        all_weights += weights[i] = likeness * likeness * likeness;
+    }
+    for (int step = 0; step < SEQUEL; step++) all_steps += steps[step] = step ? steps[step - 1] * FADING : 1;
+    float share = TRUST / (all_weights + DOUBT), kept = 1 - share * all_weights;
+    for (int64_t e = 0; e < f->size; e++) rates[e] *= kept;
+    for (int i = 0; i < LIKENESSES; i++)
+        for (int step = 0; step < SEQUEL; step++)
+            add_gain(f, token_at(f, oldest + alike.items[i] + 1 + step), share * weights[i] * steps[step] / all_steps, rates);
+}
