@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from strata.policies.ranking import highest
 
 BLOCK = 256
-_COLDEST = 1e-20  # a lower temperature would overflow float32, and picks the same
 
 
 class Summarised(np.ndarray[tuple[int], np.dtype[np.float32]]):
@@ -52,7 +51,7 @@ class Logits:
         """Of all tokens. The best has 1."""
         weights: NDArray[np.float32] = self.values - self.top
         if temperature != 1:
-            weights *= np.float32(1 / max(temperature, _COLDEST))
+            weights *= np.float32(1 / temperature)
         np.exp(weights, out=weights)
         return weights
 

@@ -39,16 +39,19 @@ class Machine:
     @cached_property
     def gpu(self) -> Gpu | str:
         """The GPU, or why there is none to use."""
-        if importlib.util.find_spec("cupy") is None:
-            return "CuPy is not installed"
         if not any(Path(node).exists() for node in _DRIVER_NODES):  # saves importing CuPy, which takes a second
-            return "no NVIDIA driver is loaded"
+            return "no NVIDIA driver is loaded. With an NVIDIA GPU, install its driver (under WSL2, the Windows one)"
+        if importlib.util.find_spec("cupy") is None:
+            return (
+                "CuPy is not installed. Install strata with the extra cuda12 or cuda13, as `nvidia-smi` shows the "
+                "driver's CUDA version"
+            )
         command = [sys.executable, "-P", "-m", "strata.backends.cuda.probe"]
         try:
             probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_TIMEOUT_S, check=True)
             facts = json.loads(probe.stdout.strip().rpartition("\n")[2])
         except (subprocess.SubprocessError, OSError, ValueError) as error:
-            return f"looking for one failed: {error}"
+            return f"looking for one failed ({type(error).__name__}). `python -m strata.backends.cuda.probe` shows why"
         return facts.get("error") or Gpu(**facts)
 
     def unused_ram(self, dropping: Iterable[Path] = ()) -> int:

@@ -11,6 +11,7 @@ from strata.engine.logits import Logits
 from strata.errors import StrataError
 
 _FIRST_CANDIDATES, _BLOCK, _DRAWS = 32, 1024, 64
+_COLDEST = 1e-20  # a lower temperature would overflow, and picks the same
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Sampler:
             raise StrataError(f"The logits at position {position} are not finite. The model file may be damaged.")
         if self.temperature == 0:
             return row.best
-        draw = _draws(seed, position // _DRAWS)[position % _DRAWS]
+        draw, temperature = _draws(seed, position // _DRAWS)[position % _DRAWS], max(self.temperature, _COLDEST)
         if not self.top_k and self.top_p == 1 and not self.min_p:
-            return _among_all(row.weights(self.temperature), draw)
+            return _among_all(row.weights(temperature), draw)
         ids = self._survivors(row)
         below_best = row.values[ids] - row.top
-        weights = np.exp(below_best.astype(np.float64) / self.temperature)
+        weights = np.exp(below_best.astype(np.float64) / temperature)
         if self.min_p:
             weights *= np.exp(below_best) >= self.min_p
         return int(ids[_place(weights, draw)])

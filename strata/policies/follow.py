@@ -38,7 +38,8 @@ class Follow(Attentive):
         weakref.finalize(self, self._native.forecast_close, forecast)
         sizes, kinds = np.unique(start.slot_bytes, return_inverse=True)
         self._tiers, self._swaps = np.zeros((layers, experts), np.uint8), np.zeros((2 * size, 2), np.int64)
-        self._arrays = kinds, self._tiers, *np.zeros((2, size), bool), *np.zeros((2, size), np.float32), self._swaps
+        self._arrays: list[NDArray[np.generic]] = [kinds, self._tiers]
+        self._arrays += [*np.zeros((2, size), bool), *np.zeros((2, size), np.float32), self._swaps]
         self._fields = np.array(  # as Follow in kernels/policies/follow.c
             [forecast, layers, experts, start.used, len(sizes), *map(address_of, self._arrays)], np.uint64
         )

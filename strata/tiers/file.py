@@ -7,7 +7,6 @@ import mmap
 import os
 import time
 from contextlib import ExitStack
-from ctypes import c_int64, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +28,6 @@ class FileTier:
     def __init__(self, layout: ExpertLayout, spares: Spares, simd: str, mapped: bool = False) -> None:
         """With `mapped`, a pass computes on the page cache, and nothing lands in the spare slots."""
         self._library, self.mapped = load_library(simd), mapped
-        self._library.file_read.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]
         self._kept_alive = layout, spares  # native code points into them
         # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
         others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
