@@ -26,7 +26,7 @@ def product(tokens, format, cols):
 
 
 def experts(tokens):
-    return step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, foresight=0)
+    return step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, ahead=steps.Ahead())
 
 
 ATTENTION_STEPS = [
@@ -95,7 +95,7 @@ def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
     words[steps.Select] += 4
-    words[Split] += len(Cache._fields) - 1
+    words[Split] += 2 * (len(Cache._fields) - 1)
     words[steps.Attention] += 4 + len(steps.KvCache._fields) - 1
     words[steps.Experts] += 4 * matrix - 1  # the parts, and the router ahead
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}

@@ -63,8 +63,8 @@ def open_ring(path, resources, eager=(False, False), slots=2, segments=2):
     store, _ = open_device(layout, CPU, resources)
     fill_tiers(store, with_budgets(CPU, "0", "50%"), ranking_of(layout))
     copies, kernels = map(Queue, eager)
-    with mock.patch.multiple(rings, SEGMENT_BYTES=slots * int(layout.slot_bytes.max()), MOST_SEGMENTS=segments):
-        return store, resources.enter_context(closing(rings.Ring(store, store.memory, copies, kernels))), kernels
+    with mock.patch.multiple(rings, SEGMENT_BYTES=slots * int(layout.slot_bytes.max()), SEGMENTS=segments):
+        return store, resources.enter_context(closing(rings.Ring(store, store.memory, copies, kernels, 1))), kernels
 
 
 def stream(store, ring, kernels, layers, pinned, ahead):

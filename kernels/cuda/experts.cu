@@ -12,7 +12,12 @@ INLINE void store(float *y, int rows, const int32_t *entries, int count, float v
 
 #ifdef GATE_WEIGHTS
 KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
-    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
+    Task task = task_of_block(list);
+    if (blockIdx.z * TILE >= task.count) return;
+    prefetch_rows(task.parts[GATE], s.parts[GATE], first_row());
+    prefetch_rows(task.parts[UP], s.parts[UP], first_row());
+    prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
+    for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], first_row(), input, count);
         float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], first_row(), input, count);
@@ -22,7 +27,11 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskL
 }
 #else
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
-    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
+    Task task = task_of_block(list);
+    if (blockIdx.z * TILE >= task.count) return;
+    prefetch_rows(task.parts[DOWN], s.parts[DOWN], first_row());
+    prepare_formats<DOWN_WEIGHTS>();
+    for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
         float share = multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count);
         store(s.y, s.parts[DOWN].rows, entries, count, team_sum(share));

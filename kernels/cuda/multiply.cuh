@@ -29,6 +29,15 @@ INLINE float team_sum(float share) {
     return sum;
 }
 
+// Asks for all of a team's rows at once. The compiler leaves only a few of the loop's own loads in flight.
+INLINE void prefetch_rows(const uint8_t *data, const Matrix &m, int first_row) {
+    constexpr int SECTOR = 32;
+    const uint8_t *start = data + first_row * m.row_bytes;
+    int bytes = min(ROWS, (int)m.rows - first_row) * (int)m.row_bytes;
+    for (int at = threadIdx.x % (TEAM * WARP) * SECTOR; at < bytes; at += TEAM * WARP * SECTOR)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(start + at));
+}
+
 // This warp's share of the columns. input(t) points to token t's row of x, for t < tokens.
 template <class Format, class Input>
 INLINE float multiply(const uint8_t *data, const Matrix &m, int first_row, Input input, int tokens) {

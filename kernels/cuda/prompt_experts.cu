@@ -12,7 +12,10 @@ INLINE Products multiply_band(Staged &staged, const uint8_t *data, const Matrix 
 #ifdef GATE_WEIGHTS
 KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
     __shared__ Staged staged;
-    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
+    Task task = task_of_block(list);
+    if (blockIdx.z * TILE >= task.count) return;
+    prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
+    for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
         Products gate = multiply_band<GATE_WEIGHTS>(staged, task.parts[GATE], s.parts[GATE], input, count);
         Products up = multiply_band<UP_WEIGHTS>(staged, task.parts[UP], s.parts[UP], input, count);
@@ -24,7 +27,10 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskL
 #else
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
     __shared__ Staged staged;
-    for_each_tile<TILE>(split, list, [&](const Task &task, const int32_t *entries, int count) {
+    Task task = task_of_block(list);
+    if (blockIdx.z * TILE >= task.count) return;
+    prepare_formats<DOWN_WEIGHTS>();
+    for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
         Products y = multiply_band<DOWN_WEIGHTS>(staged, task.parts[DOWN], s.parts[DOWN], input, count);
         Products::each(s.parts[DOWN].rows - first_row(), count, [&](int row, int t, int octet, int i) {

@@ -5,6 +5,7 @@
 // Grid: (the bands of rows of one matrix after another, tiles of tokens).
 KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s) {
     __shared__ Staged staged;
+    prepare_formats<WEIGHTS>();
     Band band(s, GEMM_ROWS);
     int first = blockIdx.y * TILE, tokens = min(TILE, (int)s.tokens - first), rows = band.m.rows - band.row;
     auto input = [&](int t) { return s.x + (first + t) * band.m.cols; };

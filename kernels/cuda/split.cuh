@@ -21,12 +21,13 @@ struct Cache {
     uint8_t *slots;    // [count, slot_bytes]
     int32_t *tenants;  // [count]: an expert's id, or -1
     float *heat;       // [experts]: a decayed count of the passes that routed to each
-    int64_t count;
+    int64_t count, slot_bytes;
 };
 
-// Running totals of entries.
+// Running totals.
 struct Served {
-    unsigned long long over_pcie, from_cache;
+    unsigned long long over_pcie, from_cache;  // entries
+    unsigned long long copied_ahead;           // experts
 };
 
 // Mirrored in strata/backends/cuda/experts.py.
@@ -41,7 +42,8 @@ struct Split {
     uint8_t *staging;                            // [staging_slots, slot_bytes]
     int64_t staging_slots, slot_bytes;
     double pcie_share;  // of the routed experts that are only in pinned RAM
-    Cache cache;
+    Cache cache, next_cache;
+    Task *foreseen;     // for `next_cache`: one to gather, or a null `pinned`
     Served *served;
     // Mapped host memory:
     volatile Doorbell *bell;
@@ -61,11 +63,16 @@ INLINE void find_parts(Task *task, const Split &split, int64_t expert, const uin
     for (int part = 0; part < PARTS; part++) task->parts[part] = slot + split.extents[expert * PARTS + part].place;
 }
 
-// Calls tile(task, entries, count) for this block's tiles of its task's entries. The grid's z shares them out.
-template <int TOKENS, class Tile>
-INLINE void for_each_tile(const Split &split, const TaskList &list, Tile tile) {
-    if (list.count && blockIdx.y >= *list.count) return;
+// This block's task, with no entries if the list is shorter than the grid.
+INLINE Task task_of_block(const TaskList &list) {
     Task task = list.tasks[blockIdx.y];
+    if (list.count && blockIdx.y >= *list.count) task.count = 0;
+    return task;
+}
+
+// Calls tile(entries, count) for this block's tiles of its task's entries. The grid's z shares them out.
+template <int TOKENS, class Tile>
+INLINE void for_each_tile(const Split &split, const Task &task, Tile tile) {
     for (int first = blockIdx.z * TOKENS; first < task.count; first += gridDim.z * TOKENS)
-        tile(task, split.entries + task.first + first, min(TOKENS, task.count - first));
+        tile(split.entries + task.first + first, min(TOKENS, task.count - first));
 }

@@ -1,5 +1,16 @@
 // One struct per format, named as in formats.h. Its `load` gives a run of 8 weights of a row.
 #pragma once
+#include "../scalars.h"
+
+// The decoders find the grids in shared memory: in the L1 cache, a warp's scattered look-ups would take turns.
+namespace books {
+#include "codebooks.h"
+}
+#define GRIDS(X) X(IQ3_S) X(IQ3_XXS) X(IQ2_S) X(IQ2_XS) X(IQ2_XXS) X(IQ1_S)
+#define X(name) __shared__ uint32_t name##_GRID[sizeof books::name##_GRID / sizeof(uint32_t)];
+GRIDS(X)
+#undef X
+
 #include "../formats.h"
 
 // Weight i is scale * values[i].
@@ -66,3 +77,26 @@ INLINE Weights widen_run(Run run, int zero) {
     };
 BLOCK_FORMATS(X)
 #undef X
+
+template <class Format>
+__device__ __forceinline__ void copy_grid(Format) {}
+
+#define X(name)                                                                                                     \
+    INLINE void copy_grid(name) {                                                                                   \
+        _Pragma("unroll 4") for (int i = threadIdx.x; i < sizeof name##_GRID / sizeof(uint32_t); i += blockDim.x)   \
+            name##_GRID[i] = books::name##_GRID[i];                                                                 \
+        __syncthreads();                                                                                            \
+    }
+GRIDS(X)
+#undef X
+INLINE void copy_grid(IQ1_M) { copy_grid(IQ1_S()); }
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+// Every thread of the block must call it, before any `load` of these formats.
+template <class Format, class Other = Format>
+INLINE void prepare_formats() {
+    copy_grid(Format());
+    if (!SAME<Format, Other>) copy_grid(Other());
+}

@@ -37,15 +37,22 @@ def plan_gpu_prefill(
     cost: Callable[[int], int],
 ) -> int:
     """Charges for the ring if any expert is left outside VRAM, and returns the chunk."""
-    least, ring = cost(wishes.chunk or _GPU_CHUNKS.least), RingShape.of(layout)
-    tiers = start_tiers(layout, ranking, wishes.vram or Budget(vram.room(least), "bytes"), Budget(0, "slots"))
-    if not (complete := bool((tiers == Tier.VRAM).all())):
-        vram.parts["prefill ring"], ram.parts["prefill reads"] = ring.vram_bytes, ring.ram_bytes
+    least = wishes.chunk or _GPU_CHUNKS.least
+    tiers = start_tiers(layout, ranking, wishes.vram or Budget(vram.room(cost(least)), "bytes"), Budget(0, "slots"))
+    complete = bool((tiers == Tier.VRAM).all())
+
+    def with_ring(chunk: int) -> int:
+        return cost(chunk) + (0 if complete else RingShape.of(layout, chunk).vram_bytes)
+
     if complete or wishes.vram:
-        spare = vram.room(least + tier_bytes(layout, tiers, Tier.VRAM))
+        spare = vram.room(with_ring(least) + tier_bytes(layout, tiers, Tier.VRAM))
     else:
-        spare = int(_GPU_CHUNKS.share * vram.room(least))
-    return wishes.chunk or _largest_chunk(_GPU_CHUNKS, wishes.max_context, cost, least + spare)
+        spare = int(_GPU_CHUNKS.share * vram.room(with_ring(least)))
+    chunk = wishes.chunk or _largest_chunk(_GPU_CHUNKS, wishes.max_context, with_ring, with_ring(least) + spare)
+    if not complete:
+        ring = RingShape.of(layout, chunk)
+        vram.parts["prefill ring"], ram.parts["prefill reads"] = ring.vram_bytes, ring.ram_bytes
+    return chunk
 
 
 def plan_cpu_prefill(

@@ -21,12 +21,14 @@ def open_device(layout: ExpertLayout, settings: Settings, resources: ExitStack) 
 
     backend: Backend
     if settings.device == "cuda":
-        from strata.backends.cuda.backend import CudaBackend
+        from strata.backends.cuda.backend import CudaBackend, CudaOptions
         from strata.backends.cuda.memory import CudaMemory
 
         store = open_store(memory := CudaMemory())
-        share, slots = settings.pcie_share, settings.cache_slots(layout)
-        backend = CudaBackend(memory, store, settings.threads, settings.simd, share, settings.kv, slots)
+        options = CudaOptions(
+            settings.threads, settings.simd, settings.pcie_share, settings.cache_slots(layout), settings.chunk
+        )
+        backend = CudaBackend(memory, store, options, settings.kv)
     elif settings.device == "cpu":
         store = open_store(Memory())
         backend = CpuBackend(store.memory, store, settings.threads, settings.simd, settings.kv)

@@ -157,7 +157,8 @@ def _choose_pcie_share(
         return 0.0
     if wishes.pcie_share is not None:
         return wishes.pcie_share
-    pool = machine.pool_rate(settings.threads, settings.simd)
+    [(formats, _)] = Counter(tuple(part.format.name for part in parts) for parts in layout.matrices).most_common(1)
+    pool = machine.pool_rate(settings.threads, settings.simd, formats)
     return round(fetcher.pcie_bytes_per_s / (fetcher.pcie_bytes_per_s + pool), 2)
 
 

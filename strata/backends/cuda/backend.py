@@ -1,9 +1,10 @@
 """The `cuda` backend: one CUDA graph per window width, and the CPU pool behind a doorbell."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from strata.backends.cuda.experts import (
 from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.ring import Ring
-from strata.backends.cuda.schedule import Schedule, Work, compile_together, enqueue
+from strata.backends.cuda.schedule import Schedule, Work, compile_together
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.tables import SlotTables
 from strata.backends.host import Calls, Host
@@ -34,39 +35,38 @@ from strata.errors import StrataError
 Copy = tuple[int, int, int]  # target, source, bytes
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
-_SERVED = ("pcie_entries", "cache_entries")  # as Served in kernels/cuda/split.cuh
+_SERVED = ("pcie_entries", "cache_entries", "cache_copies_ahead")  # as Served in kernels/cuda/split.cuh
 _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
     [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
 )
 
 
+class CudaOptions(NamedTuple):
+    threads: int
+    simd: str
+    pcie_share: float
+    cache_slots: int  # of each layer
+    chunk: int
+
+
 class CudaBackend(RecordingBackend):
-    def __init__(
-        self,
-        memory: CudaMemory,
-        store: ExpertStore,
-        threads: int,
-        simd: str,
-        pcie_share: float,
-        kv: KvOptions,
-        cache_slots: int,
-    ) -> None:
+    def __init__(self, memory: CudaMemory, store: ExpertStore, options: CudaOptions, kv: KvOptions) -> None:
         super().__init__(memory, store.layout, kv)
         self._cuda, self._store, layout = memory, store, store.layout
         self._scratch, self._mapped = Workspace(memory.allocate_vram), Workspace(memory.allocate_mapped)
-        self._pcie_share = pcie_share
+        self._pcie_share, self._chunk, slots = options.pcie_share, options.chunk, options.cache_slots
         self._extents = memory.allocate_vram(layout.extents.nbytes)
         memory.upload(self._extents, layout.extents)
         self._tables = SlotTables(memory, store)
         self._served = memory.allocate_vram(8 * len(_SERVED))
         memory.upload(self._served, np.zeros(len(_SERVED), np.int64))
-        self._caches = allocate_caches(memory, layout, cache_slots) if cache_slots else [Cache()] * layout.layers
+        self._caches = allocate_caches(memory, layout, slots) if slots else [Cache()] * layout.layers
         self._schedule = Schedule(memory.kernels)
         self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
         self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
-        self._host = Host(threads, simd, store)
-        # A thread of its own, because a launch may block until the GPU has had its answer.
-        self._answerer = ThreadPoolExecutor(1, "doorbell")
+        self._host = Host(options.threads, options.simd, store)
+        # A launch may block until the GPU has had its answer. The caller answers, so its core stays awake.
+        self._launcher = ThreadPoolExecutor(1, "launcher")
         self._ring: Ring | None = None  # a split pass gathers into its memory too
         self._widest = 0  # of the passes so far. It has compiled all that a narrower chunk needs.
 
@@ -78,7 +78,7 @@ class CudaBackend(RecordingBackend):
 
     def record(self, forward: Forward, width: int, steered: bool = False) -> Program:
         if not self._ring and not self._store.vram.all():
-            self._ring = Ring(self._store, self._cuda, StreamQueue(), self._cuda.kernels)
+            self._ring = Ring(self._store, self._cuda, StreamQueue(), self._cuda.kernels, self._chunk)
         ops = self.op_list(forward, width, steered)
         self._cuda.await_placed()
         staged = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
@@ -113,12 +113,12 @@ class CudaBackend(RecordingBackend):
     def close(self) -> None:
         if self._ring:
             self._ring.close()
-        self._answerer.shutdown()
+        self._launcher.shutdown()
         self._host.close()
 
     def _starter(self, steps: list[Step], width: int, uploads: list[Copy], downloads: list[Copy]) -> Work:
         """What sets a pass going, and sees to the experts outside VRAM."""
-        moes = [step for step in steps if isinstance(step, Experts)]
+        moes, schedule = [step for step in steps if isinstance(step, Experts)], self._schedule
         tiered = [step for step in moes if step.layer >= 0]
         buffers = {name: self._scratch.take(*shape) for name, shape in vram_buffers(moes).items()}
         split = Split(self._tables.vram, self._tables.pinned, self._extents)
@@ -135,17 +135,19 @@ class CudaBackend(RecordingBackend):
 
         def work() -> Iterator[Work]:
             yield from (partial(self._cuda.kernels.copy, *copy) for copy in uploads)
-            yield from self._schedule.work(steps, split_of, streamed)
+            yield from schedule.work(steps, split_of, streamed)
             if with_host:
                 yield prepare(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,)))
             yield from (partial(self._cuda.kernels.copy, *copy) for copy in downloads)
 
+        def prepare_meanwhile() -> None:
+            schedule.run(work())
+
+        start: Work = prepare_meanwhile
         if width <= MAX_WINDOW or width >= self._widest:
             compile_together(steps)
             self._widest, prepared = max(width, self._widest), list(work())
-            start = self._as_graph(prepared) if width <= MAX_WINDOW else partial(self._enqueue, lambda: prepared)
-        else:  # prepared while the GPU runs it
-            start = partial(self._enqueue, work)
+            start = schedule.as_graphs(prepared) if width <= MAX_WINDOW else partial(schedule.run, prepared)
         if streamed:
             return partial(streamed.run, start)
         if not with_host:
@@ -162,6 +164,7 @@ class CudaBackend(RecordingBackend):
             slot_bytes=slot_bytes,
             pcie_share=float(share_at(self._store.layout, step.tokens, self._pcie_share)),
             cache=self._caches[step.layer],
+            next_cache=self._caches[min(step.layer + 1, len(self._caches) - 1)],
             served=self._served,
             bell=self._bell_address,
             ring=ring,
@@ -169,28 +172,21 @@ class CudaBackend(RecordingBackend):
             **self._host_buffers,
         )
 
-    def _enqueue(self, work: Callable[[], Iterable[Work]]) -> None:
-        enqueue(self._cuda.kernels, work())
-
-    def _as_graph(self, work: list[Work]) -> Work:
-        stream = self._cuda.stream
-        stream.begin_capture()
-        enqueue(self._cuda.kernels, work)
-        graph = stream.end_capture()
-        graph.upload(stream)
-        return partial(graph.launch, stream)
-
     def _with_host(self, start: Work, calls: Calls) -> None:
+        def launch() -> None:
+            try:
+                start()
+            except BaseException:
+                self._bell["finished"] = 1
+                raise
+
         self._bell.fill(0)
-        answering = self._answerer.submit(self._host.answer, calls, self._bell_address, TIMEOUT_S)
+        launching = self._launcher.submit(launch)
         try:
-            start()
-        except BaseException:
-            self._bell["finished"] = 1
-            raise
+            self._host.answer(calls, self._bell_address, TIMEOUT_S)
         finally:
-            wait([answering])  # asleep, which leaves this core to the pool
+            wait([launching])
             self._cuda.stream.synchronize()
-        answering.result()
+        launching.result()
         if self._bell["timed_out"][0]:
             raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")

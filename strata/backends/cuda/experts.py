@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from strata.backends.cuda.cache import Cache
-from strata.backends.cuda.launches import THREADS, Launch
+from strata.backends.cuda.launches import MOST_THREADS, THREADS, Launch
 from strata.backends.cuda.modules import Module
-from strata.backends.cuda.tiling import Tiling
+from strata.backends.cuda.tiling import WARP, Tiling, blocks
 from strata.backends.shapes import MAX_EXPERTS, MAX_WINDOW
 from strata.backends.steps import Experts, Matrix
 
 DISPATCH, HANDOFF, LINE_UP = Module("dispatch.cu"), Module("handoff.cu"), Module("line_up.cu")
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE = 0, 1
-_DISPATCHERS, _GATHER_BLOCKS, _COLLECT_BLOCKS = 512, 128, 16
+_DISPATCHERS, _GATHER_BLOCKS, _COLLECT_BLOCKS = 512, 48, 16
 
 
 class TaskList(NamedTuple):
@@ -41,6 +41,8 @@ class Split(NamedTuple):
     slot_bytes: int = 0
     pcie_share: float = 0.0
     cache: Cache = Cache()
+    next_cache: Cache = Cache()
+    foreseen: int = 0
     served: int = 0
     bell: int = 0
     host_x: int = 0
@@ -51,12 +53,14 @@ class Split(NamedTuple):
 
 
 class ExpertLaunches(NamedTuple):
-    """In order, except that `gathered`, `resident` and the shared expert need nothing of each other."""
+    """Each list is in order, and empty if the layer has no use for it. schedule.py arranges them."""
 
     dispatch: Launch
-    gathered: list[Launch]
     resident: list[Launch]
-    last: list[Launch]  # copies ahead, and the wait for the host
+    gather: list[Launch]
+    gathered: list[Launch]
+    collect: list[Launch]  # the wait for the host
+    ahead: list[Launch]  # copies for the next layer
 
 
 def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
@@ -65,6 +69,7 @@ def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
     entries, inner, experts = np.max([(1, 1, 1), *sizes], axis=0).tolist()
     return {
         "tasks": (2 * experts, TASK_BYTES // 4),
+        "foreseen": (1, TASK_BYTES // 4),
         "task_counts": (1, TASK_COUNTS),
         "entries": (entries, 1),
         "on_host": (entries, 1),
@@ -86,18 +91,23 @@ def expert_launches(step: Experts, split: Split) -> ExpertLaunches:
         listed = TaskList(split.tasks + worker * step.experts * TASK_BYTES, split.task_counts + 4 * worker)
         return _compute(step, split, listed, tasks, 2)
 
-    def handoff(kernel: str, blocks: int) -> Launch:
-        return Launch(HANDOFF, kernel, (blocks,), THREADS, (step, split))
+    def handoff(kernel: str, blocks: int, threads: int = THREADS) -> Launch:
+        return Launch(HANDOFF, kernel, (blocks,), threads, (step, split))
 
-    gathered, last = [], []
+    launches = ExpertLaunches(
+        Launch(DISPATCH, "dispatch", (1,), _DISPATCHERS, (step, split)), compute(_IN_VRAM, most), [], [], [], []
+    )
     if split.staging_slots:
-        gathered = [handoff("gather", _GATHER_BLOCKS), *compute(_OVER_PCIE, min(most, split.staging_slots))]
-    if step.foresight and step.ahead.ids:
-        last = [handoff("invite", 1), handoff("copy_guests", _GATHER_BLOCKS)]
+        launches.gather.append(handoff("gather", _GATHER_BLOCKS))
+        launches.gathered.extend(compute(_OVER_PCIE, min(most, split.staging_slots)))
     if split.bell:
-        last.append(handoff("collect", min(entries, _COLLECT_BLOCKS)))
-    dispatch = Launch(DISPATCH, "dispatch", (1,), _DISPATCHERS, (step, split))
-    return ExpertLaunches(dispatch, gathered, compute(_IN_VRAM, most), last)
+        threads = min(MOST_THREADS, WARP * blocks(step.parts[2].rows, 4 * WARP))  # one load each, over PCIe
+        launches.collect.append(handoff("collect", min(entries, _COLLECT_BLOCKS), threads))
+    if step.ahead.ids and step.foresight:
+        launches.ahead.extend([handoff("invite", 1), handoff("copy_guests", _GATHER_BLOCKS)])
+    elif step.ahead.ids and not step.ahead.router.data and split.next_cache.slot_count:
+        launches.ahead.extend([handoff("foresee", 1, WARP), handoff("copy_foreseen", _GATHER_BLOCKS)])
+    return launches
 
 
 def line_up_launch(step: Experts, split: Split, places: int) -> Launch:

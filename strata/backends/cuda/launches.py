@@ -7,7 +7,7 @@ from strata.backends.cuda.modules import Module
 from strata.backends.cuda.tiling import WARP, Tiling, blocks
 from strata.backends.shapes import ATTENTION_SPLITS, MAX_WINDOW, PROMPT_TOKENS
 
-THREADS, _MOST_THREADS = 256, 1024
+THREADS, MOST_THREADS = 256, 1024
 _QUERY_ROWS, _ATTENTION_THREADS, _STAGING_BLOCKS = 16, 128, 512  # the first two as in kernels/cuda/attention.cu
 _SCORERS, _CHOOSERS, _SCORED_HEADS = 128, 1024, 32  # the first two as in kernels/cuda/indexer.cu
 
@@ -32,7 +32,7 @@ def launches_of(step: steps.Step) -> list[Launch]:
             module = Module("embed.cu", (("WEIGHTS", step.table.format_name),))
             return [Launch(module, "embed", (step.tokens,), THREADS, (step,))]
         case steps.Norm():
-            threads = min(_MOST_THREADS, WARP * blocks(step.width, 4 * WARP))
+            threads = min(MOST_THREADS, WARP * blocks(step.width, 4 * WARP))
             return [Launch(ROWS, "norm_rows", (step.rows,), threads, (step,))]
         case steps.Add():
             return [Launch(ROWS, "add", (blocks(step.values, THREADS),), THREADS, (step,))]

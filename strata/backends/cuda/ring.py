@@ -18,7 +18,8 @@ from strata.backends.memory import Memory
 from strata.backends.ops import ExpertStore
 from strata.pack.experts import ExpertLayout
 
-SEGMENT_BYTES, MOST_SEGMENTS = 48 << 20, 8
+SEGMENT_BYTES, SEGMENTS = 48 << 20, 8
+_TOKENS_PER_SEGMENT, _MOST_GROWTH = 256, 2
 _READ_BUFFERS, _READERS = 3, 8
 
 
@@ -43,11 +44,12 @@ class RingShape(NamedTuple):
     segment_bytes: int
 
     @staticmethod
-    def of(layout: ExpertLayout) -> "RingShape":
-        """There is no use in running more than a layer ahead."""
+    def of(layout: ExpertLayout, chunk: int) -> "RingShape":
+        """Copies run ahead during a layer's dense part, which grows with the chunk. More than a layer is of no use."""
         slot = int(layout.slot_bytes.max())
         batch = min(max(SEGMENT_BYTES // slot, 1), layout.experts)
-        return RingShape(min(max(-(-layout.experts // batch), 2), MOST_SEGMENTS), batch * slot)
+        wanted = min(max(chunk // _TOKENS_PER_SEGMENT, SEGMENTS), _MOST_GROWTH * SEGMENTS)
+        return RingShape(min(max(-(-layout.experts // batch), 2), wanted), batch * slot)
 
     @property
     def vram_bytes(self) -> int:
@@ -68,9 +70,9 @@ class _Batch:
 
 
 class Ring:
-    def __init__(self, store: ExpertStore, memory: Memory, copies: Queue, kernels: Queue) -> None:
+    def __init__(self, store: ExpertStore, memory: Memory, copies: Queue, kernels: Queue, chunk: int) -> None:
         self._store, self._memory, self._copies, self._kernels = store, memory, copies, kernels
-        self.shape = RingShape.of(store.layout)
+        self.shape = RingShape.of(store.layout, chunk)
         self.address = memory.allocate_vram(self.shape.vram_bytes)
         self.carried = 0  # experts, so far
         self._readers = ThreadPoolExecutor(_READERS, "prompt-reader")

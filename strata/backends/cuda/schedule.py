@@ -1,4 +1,11 @@
-"""The order of a pass's kernels. It is one chain, but for a second branch in each MoE layer."""
+"""The order of a pass's kernels. It is one chain, which branches in each MoE layer:
+
+    dispatch ─┬─ gather ─┬─ gathered experts ──────────────────┬─ combine ─ … ─┬─ dispatch
+              │          └─ copies for the next layer ─────────│───────────────┘
+              └─ experts in VRAM ─ shared expert ─ collect ────┘
+
+No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +21,33 @@ from strata.backends.steps import Combine, Experts, Step
 Work = Callable[[], None]
 
 
-def enqueue(queue: StreamQueue, work: Iterable[Work]) -> None:
-    with queue.stream:
-        for item in work:
-            item()
+_FIRST_GRAPH, _GRAPH_GROWTH = 24, 4  # in items of work
 
 
 class Schedule:
     def __init__(self, kernels: StreamQueue) -> None:
-        self._main, self._aside = kernels, StreamQueue()
+        self._main, self._aside, self._ahead = kernels, StreamQueue(), StreamQueue()
+        self._open: set[StreamQueue] = set()
+
+    def run(self, work: Iterable[Work]) -> None:
+        _enqueue(self._main, work)
+        self._join(self._ahead)
+
+    def as_graphs(self, work: list[Work]) -> Work:
+        """Launching takes time for each node. So the first graph is small, and each runs while the next is launched."""
+        stream, graphs, count = self._main.stream, [], _FIRST_GRAPH
+        while work:
+            stream.begin_capture()
+            self.run(work[:count])
+            graphs.append(stream.end_capture())
+            graphs[-1].upload(stream)
+            work, count = work[count:], count * _GRAPH_GROWTH
+
+        def launch() -> None:
+            for graph in graphs:
+                graph.launch(stream)
+
+        return launch
 
     def work(
         self, steps: Sequence[Step], split_of: Callable[[Experts], Split], streamed: StreamedPass | None
@@ -41,19 +66,40 @@ class Schedule:
         shared: list[Launch] = []
         while not isinstance(step := next(rest), Combine):
             shared += launches_of(step)
-        branches = (routed.gathered, routed.resident + shared) if routed.gathered else (routed.resident, shared)
-        yield prepare(routed.dispatch)
-        yield partial(self._side_by_side, *([*map(prepare, branch)] for branch in branches))
-        yield from map(prepare, routed.last + launches_of(step))
+        if routed.gather:
+            main, aside = routed.gathered, routed.resident + shared + routed.collect
+        else:
+            main, aside = routed.resident + routed.collect, shared
+        parts = [routed.dispatch], aside, routed.gather, routed.ahead, main
+        yield partial(self._branch, *([*map(prepare, part)] for part in parts))
+        yield from map(prepare, launches_of(step))
 
-    def _side_by_side(self, main: list[Work], aside: list[Work]) -> None:
-        """No kernel waits for the other branch, so it is no fault if the GPU runs them in turn."""
-        if aside:
-            self._aside.wait(self._main.mark())
-        enqueue(self._main, main)
-        if aside:
-            enqueue(self._aside, aside)
-            self._main.wait(self._aside.mark())
+    def _branch(
+        self, first: list[Work], aside: list[Work], gather: list[Work], ahead: list[Work], main: list[Work]
+    ) -> None:
+        self._join(self._ahead)
+        _enqueue(self._main, first)
+        forked = self._main.mark()
+        _enqueue(self._main, gather)
+        gathered = self._main.mark()
+        _enqueue(self._main, main)
+        for queue, start, work in [(self._aside, forked, aside), (self._ahead, gathered, ahead)]:
+            if work:
+                queue.wait(start)
+                _enqueue(queue, work)
+                self._open.add(queue)
+        self._join(self._aside)
+
+    def _join(self, queue: StreamQueue) -> None:
+        if queue in self._open:
+            self._open.remove(queue)
+            self._main.wait(queue.mark())
+
+
+def _enqueue(queue: StreamQueue, work: Iterable[Work]) -> None:
+    with queue.stream:
+        for item in work:
+            item()
 
 
 def compile_together(steps: Sequence[Step]) -> None:
