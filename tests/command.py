@@ -24,15 +24,16 @@ _ENVIRONMENT = {"PYTHONPATH": PYTHONPATH, "PYTHONDONTWRITEBYTECODE": ""}  # or e
 
 
 class Command:
-    def __init__(self, folder, model):
-        self.folder = folder
+    def __init__(self, folder, model, network_log=None):
+        """With a `network_log`, its processes cannot reach the network, and note there whatever tries to."""
+        self.folder, self._network_log = folder, network_log
         self.defaults = [f"pack.path={model}", "device=cpu", "workload.max_tokens=24", "workload.ignore_eos=true"]
 
     def start(self, *arguments, defaults=True, **environment):
         return subprocess.Popen(
             [*COMMAND, *(self.defaults if defaults else []), *arguments],
             cwd=self.folder,
-            env={**os.environ, **_ENVIRONMENT, **environment},
+            env=(offline(self._network_log) if self._network_log else os.environ | _ENVIRONMENT) | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
@@ -63,13 +64,19 @@ class Command:
     def statuses(self):
         return statuses(self.store)
 
-    def here(self, *arguments, defaults=True, plots=False):
+    def here(self, *arguments, defaults=True, plots=False, config_dir=None):
         """The parent's part in this process, which saves importing MLflow and matplotlib. The children are real."""
         overrides = [*(self.defaults if defaults else []), *(each for each in arguments if each != "-m")]
         drawing = contextlib.nullcontext() if plots else mock.patch("strata.runner.report.page.draw_all", lambda _: {})
         with contextlib.chdir(self.folder), env_override(_ENVIRONMENT), drawing:
-            self.is_complete = run_sweep(compose_request(overrides, "-m" in arguments)).is_complete
+            self.is_complete = run_sweep(compose_request(overrides, "-m" in arguments, config_dir)).is_complete
         return self
+
+
+def offline(log):
+    """Little of the test's own environment, since MLflow sends nothing where it finds the variables of a CI."""
+    kept = {name: os.environ[name] for name in os.environ if name.startswith(("PATH", "HOME", "CC", "XDG_", "STRATA_"))}
+    return kept | {"PYTHONPATH": f"{Path(__file__).with_name('offline')}:{PYTHONPATH}", "NETWORK_LOG": str(log)}
 
 
 def statuses(store):

@@ -1,8 +1,10 @@
 """The real command, on a tiny model."""
 
 import re
+import shutil
 import statistics
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from strata.errors import StrataError
 from strata.paths import shipped
 from strata.runner.arm.prepare import prepare
 from strata.runner.config.compose import compose_request
-from tests.command import Command
+from tests.command import Command, free_port, offline
 from tests.models import tiny_model
 
 CONTRACT_METRICS = {
@@ -34,7 +36,8 @@ def strata_run(tmp_path, mixed_file):
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, mixed_file):
-    command = Command(tmp_path_factory.mktemp("sweep"), mixed_file)
+    folder = tmp_path_factory.mktemp("sweep")
+    command = Command(folder, mixed_file, network_log=folder / "network")
     shared = ["memory.vram=10%", "memory.ram=65%", "tier.decay=0.2", "lookahead=none"]
     return command("-m", "STRATA_RAM_ADAPT=0,8", *shared, STRATA_RAM_ADAPT="2", STRATA_RAM_ADPT="1")
 
@@ -118,11 +121,25 @@ def test_mlflow_has_a_parent_and_a_child_per_process(sweep):
     assert result["requests"][2]["text"] in answers
 
 
+def test_a_sweep_on_a_local_store_opens_no_connection(sweep):
+    noted = (sweep.folder / "network").read_text().splitlines()
+    assert noted.count("watching") > len(sweep.results)
+    assert set(noted) == {"watching", "mlflow is imported with MLFLOW_DISABLE_TELEMETRY=true"}
+    assert "MLFLOW_DISABLE_TELEMETRY=true mlflow ui " in sweep.out
+
+
+def test_a_connection_would_be_seen(tmp_path):
+    connect = f"import socket; socket.socket().connect(('127.0.0.1', {free_port()}))"
+    done = subprocess.run([sys.executable, "-c", connect], env=offline(tmp_path / "network"), capture_output=True)
+    assert b"out of bounds" in done.stderr and "socket.connect" in (tmp_path / "network").read_text()
+
+
 def test_sampled_answers_follow_the_seed_and_nothing_else(strata_run):
-    arms = ["tier=static,adaptive", "threads=1,3", "memory.ram=30%", "memory.vram=5slots"]
+    arms = ["arms=[{name:a,overrides:['tier=static','threads=1']},{name:b,overrides:['threads=3']}]"]
+    arms += ["memory.ram=30%", "memory.vram=5slots"]
     results = strata_run.here("-m", *arms, "repeats=1", "sampling.temperature=0.9", "workload.seeds=[1,2]").results
-    assert results[1]["arm"] == "tier=static,threads=3"
-    assert len(results) == 4 and len({result["answer_hash"] for result in results}) == 1
+    assert results[0]["metrics"]["vram_moves"] == 0 < results[1]["metrics"]["vram_moves"]
+    assert len(results) == 2 and len({result["answer_hash"] for result in results}) == 1
     first, second = results[0]["requests"][:2]
     assert (first["seed"], second["seed"]) == (1, 2) and first["output_ids"] != second["output_ids"]
 
@@ -131,8 +148,8 @@ def test_own_requests_and_config_groups_on_the_reference_backend(strata_run, tmp
     (tmp_path / "own" / "workload").mkdir(parents=True)
     (tmp_path / "own" / "workload" / "mine.yaml").write_text("warmup_tokens: 3\n")
     (tmp_path / "私の prompts.jsonl").write_text('{"name": "a/../b [x]", "ids": [5, 6]}\n')
-    arguments = ["--config-dir", "own", "workload=mine", "workload.path=私の prompts.jsonl", "workload.max_tokens=1"]
-    [result] = strata_run(*arguments, "device=reference").results
+    arguments = ["workload=mine", "workload.path=私の prompts.jsonl", "workload.max_tokens=1"]
+    [result] = strata_run.here(*arguments, "device=reference", config_dir=Path("own")).results
     assert (result["requests"][0]["prompt_ids"], result["host"]["device"]) == ([5, 6], "reference")
     assert [len(request["output_ids"]) for request in result["requests"]] == [1]  # the warm-up is in no record
     assert "decode_tok_s" not in result["metrics"] and result["mlflow_run_id"]
@@ -146,6 +163,15 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(sweep, mi
     static, adaptive = prepare(arms, Machine()).values()
     assert "STRATA_RAM_ADAPT=3 has no effect: this tier policy" in static.warnings[0]
     assert "STRATA_RAM_ADAPT=3 has no effect: there is no file tier" in adaptive.warnings[0]
+
+
+@pytest.fixture(scope="module")
+def bad_models(tmp_path_factory, mixed_file):
+    folder = tmp_path_factory.mktemp("bad")
+    (folder / "cut.gguf").write_bytes(mixed_file.read_bytes()[:-100])
+    tiny_model(folder / "mamba.gguf", metadata={"general.architecture": "mamba"})
+    tiny_model(folder / "ternary.gguf", {"blk.0.ffn_up": "TQ2_0", "": "Q8_0"}, Shape(layers=1, width=256))
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -181,10 +207,8 @@ def test_an_environment_variable_counts_and_idle_settings_are_recorded(sweep, mi
         ("hydra/launcher=submitit_local threads=0", "threads is 0"),
     ],
 )
-def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, mixed_file, arguments, message):
-    (tmp_path / "cut.gguf").write_bytes(mixed_file.read_bytes()[:-100])
-    tiny_model(tmp_path / "mamba.gguf", metadata={"general.architecture": "mamba"})
-    tiny_model(tmp_path / "ternary.gguf", {"blk.0.ffn_up": "TQ2_0", "": "Q8_0"}, Shape(layers=1, width=256))
+def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, bad_models, arguments, message):
+    shutil.copytree(bad_models, tmp_path, dirs_exist_ok=True)
     with pytest.raises(StrataError) as refusal:
         strata_run.here(*arguments.split())
     [line] = str(refusal.value).splitlines()

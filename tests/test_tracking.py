@@ -1,5 +1,6 @@
 """The tracker on a real store, which catches up with a sweep's folder whatever happened in between."""
 
+import os
 import shutil
 import socket
 import sqlite3
@@ -199,3 +200,10 @@ def test_a_kill_while_the_store_is_made_leaves_none_that_is_broken(tmp_path, mon
     Tracker(tmp_path).check(quickly=False)
     experiments = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_experiments()
     assert [each.artifact_location.startswith(tmp_path.as_uri()) for each in experiments] == [True, True]
+
+
+def test_the_user_s_own_choice_of_telemetry_stands(tmp_path, monkeypatch):
+    monkeypatch.setenv("DO_NOT_TRACK", "true")  # which MLflow obeys as well
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "false")
+    Tracker(tmp_path).check(quickly=False)
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "false"
