@@ -41,11 +41,11 @@ static void gate_and_up(const void *args, int job, int end) {
     const Work *work = args;
     Band band = band_of(work, GATE, job);
     Matrix gate = matrix_of(work, band.task, GATE), up = matrix_of(work, band.task, UP);
-    for (int first = 0, tile = tile_tokens(&gate); first < band.task->count; first += tile) {
+    for (int first = 0, batch = batch_tokens(&gate); first < band.task->count; first += batch) {
         const int32_t *entries = band.task->entries + first;
-        int count = min(tile, band.task->count - first);
-        Input x[MAX_TILE];
-        float gate_rows[MAX_TILE][MAX_BAND], *gates[MAX_TILE], *hidden[MAX_TILE];
+        int count = min(batch, band.task->count - first);
+        Input x[MAX_BATCH];
+        float gate_rows[MAX_BATCH][MAX_BAND], *gates[MAX_BATCH], *hidden[MAX_BATCH];
         for (int t = 0; t < count; t++) {
             x[t] = input_of(&work->x, entries[t] / work->step->used);
             gates[t] = gate_rows[t];
@@ -65,11 +65,11 @@ static void down(const void *args, int job, int end) {
     const Work *work = args;
     Band band = band_of(work, DOWN, job);
     Matrix m = matrix_of(work, band.task, DOWN);
-    for (int first = 0, tile = tile_tokens(&m); first < band.task->count; first += tile) {
+    for (int first = 0, batch = batch_tokens(&m); first < band.task->count; first += batch) {
         const int32_t *entries = band.task->entries + first;
-        int count = min(tile, band.task->count - first);
-        Input x[MAX_TILE];
-        float *y[MAX_TILE];
+        int count = min(batch, band.task->count - first);
+        Input x[MAX_BATCH];
+        float *y[MAX_BATCH];
         for (int t = 0; t < count; t++) {
             x[t] = input_of(&work->hidden, entries[t]);
             y[t] = work->step->y + entries[t] * m.rows + band.row;

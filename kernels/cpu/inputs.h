@@ -2,6 +2,7 @@
 #pragma once
 #include "host.h"
 #include "multiply.h"
+#include "quantize.h"
 
 enum { MAX_BAND = 64, WINDOW_JOB_BYTES = 16 << 10 };
 

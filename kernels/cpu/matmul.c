@@ -1,4 +1,4 @@
-// Dense matrices. A job is a band of rows, which stays in cache while tiles of tokens pass over it.
+// Dense matrices. A job is a band of rows, which stays in cache while batches of tokens pass over it.
 #include <errno.h>
 
 #include "inputs.h"
@@ -15,11 +15,11 @@ static void multiply_band(const void *args, int band, int end) {
     while (band >= bands_of(&s->weights[which], s->tokens)) band -= bands_of(&s->weights[which++], s->tokens);
     const Matrix *m = &s->weights[which];
 
-    int rows = band_rows(m, s->tokens), row = band * rows, tile = tile_tokens(m);
-    for (int first = 0; first < s->tokens; first += tile) {
-        Input x[MAX_TILE];
-        float *y[MAX_TILE];
-        int count = min(tile, s->tokens - first);
+    int rows = band_rows(m, s->tokens), row = band * rows, batch = batch_tokens(m);
+    for (int first = 0; first < s->tokens; first += batch) {
+        Input x[MAX_BATCH];
+        float *y[MAX_BATCH];
+        int count = min(batch, s->tokens - first);
         for (int t = 0; t < count; t++) {
             x[t] = input_of(&work->x, first + t);
             y[t] = s->y[which] + (first + t) * m->rows + row;

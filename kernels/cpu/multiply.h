@@ -5,7 +5,7 @@
 #include "../steps.h"
 #include "group.h"
 
-enum { MAX_TILE = 16 };  // tokens per call of multiply
+enum { MAX_BATCH = 192 };  // tokens per call of multiply
 
 // One token's input. Float formats read `values`, and block formats `groups`.
 typedef struct {
@@ -15,13 +15,10 @@ typedef struct {
 
 bool is_block_format(int64_t format);
 
-// Quantises x[begin..end) into its lanes of `groups`. The slice that ends the row clears the lanes after it.
-void quantize(const float *x, InputGroup *groups, int begin, int end, int cols);
+// How many tokens to multiply at once so that their inputs stay in cache.
+int batch_tokens(const Matrix *m);
 
-// How many tokens to multiply at once so that their inputs stay in the first-level cache.
-int tile_tokens(const Matrix *m);
-
-// y[t][r] = dot(row first_row + r, x[t]) for r < rows and t < tokens <= MAX_TILE.
+// y[t][r] = dot(row first_row + r, x[t]) for r < rows and t < tokens <= MAX_BATCH.
 // The order of summation depends on the row's length alone.
 void multiply(const Matrix *m, int first_row, int rows, const Input *x, float *const *y, int tokens);
 

@@ -49,6 +49,18 @@ INLINE float sum8(f32x8 v) {
 #endif
 }
 
+// The sum8 of each of eight vectors, to the bit.
+INLINE f32x8 sum8_each(const f32x8 *v) {
+#ifdef __AVX2__
+    f32x8 fours[4], twos[2];
+    for (int i = 0; i < 4; i++) fours[i] = _mm256_blend_ps(v[i], v[i + 4], 0xf0) + _mm256_permute2f128_ps(v[i], v[i + 4], 0x21);
+    for (int i = 0; i < 2; i++) twos[i] = _mm256_shuffle_ps(fours[2 * i], fours[2 * i + 1], 0x44) + _mm256_shuffle_ps(fours[2 * i], fours[2 * i + 1], 0xee);
+    return _mm256_shuffle_ps(twos[0], twos[1], 0x88) + _mm256_shuffle_ps(twos[0], twos[1], 0xdd);
+#else
+    return (f32x8){sum8(v[0]), sum8(v[1]), sum8(v[2]), sum8(v[3]), sum8(v[4]), sum8(v[5]), sum8(v[6]), sum8(v[7])};
+#endif
+}
+
 INLINE f32x8 select8(i32x8 mask, f32x8 yes, f32x8 no) {
     return (f32x8)((mask & (i32x8)yes) | (~mask & (i32x8)no));
 }

@@ -1,5 +1,7 @@
 // From each format's bytes to vectors.
 #pragma once
+#include <stdbool.h>
+
 #include "../formats.h"
 #include "group.h"
 
@@ -23,6 +25,11 @@ enum { BLOCK_FORMATS(X) };
 typedef struct {
     Words pairs[2];
 } Indices;
+
+INLINE bool has_indices(int format) {
+    return format == ID_IQ1_S || format == ID_IQ1_M || format == ID_IQ2_XXS || format == ID_IQ2_XS || format == ID_IQ2_S ||
+           format == ID_IQ3_XXS || format == ID_IQ3_S;
+}
 
 // Block formats: the group that starts a block, or with `half` = 1 the second one of a block of 256.
 typedef WeightGroup Unpack(const uint8_t *block, int half, const Indices *indices);

@@ -35,6 +35,8 @@ INLINE __m256i repeated(const uint8_t *p, int bytes) {
 // halves:    each lane's half
 // by_half:   `first` in the first half, and `second` in the second
 // load:      in each half, `bytes` over and over. The second half's lie `step` after the first's.
+// choose_in: choose, from 16 bytes for each half at p. No index has its top bit set.
+// field_at:  from a word for each half at p, the bits from `position` on. Only a field that ends within a byte of it is sure.
 // word_at:   chooses among the eight words of each half
 // level_at:  chooses among sixteen levels by the low nibble of each byte
 // BLEND:     b in those of each half's lanes whose bits are set, or else a
@@ -50,6 +52,14 @@ INLINE Words load(const uint8_t *p, int bytes, int step, int half) {
     return by_half(repeated(p, bytes), repeated(p + step, bytes), half);
 }
 
+INLINE Words choose_in(const uint8_t *p, int half, Words indices) {
+    return (Words)_mm512_permutexvar_epi8((Raw)(indices + 0x10101010 * halves(0)), _mm512_castsi256_si512(repeated(p, 32)));
+}
+
+INLINE Words field_at(const uint8_t *p, int half, Words position) {
+    return (Words)_mm512_multishift_epi64_epi8((Raw)(position + 32 * halves(0)), _mm512_set1_epi64((int64_t)load_u64(p, 1)));
+}
+
 INLINE Words word_at(Words words, Words index) { return (Words)_mm512_permutexvar_epi32((Raw)(index + 8 * halves(0)), (Raw)words); }
 INLINE Words level_at(Words levels, Words nibbles) { return (Words)_mm512_permutexvar_epi8((Raw)nibbles, (Raw)levels); }
 INLINE Floats splat_float(float value) { return _mm512_set1_ps(value); }
@@ -61,6 +71,8 @@ INLINE Floats splat_half(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_set1_
 INLINE Words halves(int half) { return each(half); }
 INLINE Words by_half(__m256i first, __m256i second, int half) { return (Words)(half ? second : first); }
 INLINE Words load(const uint8_t *p, int bytes, int step, int half) { return (Words)repeated(p + step * half, bytes); }
+INLINE Words choose_in(const uint8_t *p, int half, Words indices) { return choose(load(p, 16, 16, half), indices); }
+INLINE Words field_at(const uint8_t *p, int half, Words position) { return load(p, 4, 4, half) >> position; }
 INLINE Words word_at(Words words, Words index) { return (Words)_mm256_permutevar8x32_epi32((Raw)words, (Raw)index); }
 INLINE Words level_at(Words levels, Words nibbles) { return choose(levels, nibbles & 0x0f0f0f0f); }
 INLINE Floats splat_float(float value) { return splat(value); }

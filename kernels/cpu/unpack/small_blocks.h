@@ -13,7 +13,7 @@ INLINE Words word_of_each(const uint8_t *p, int step) {
 // The fp16 of four parts, twice. Each is loaded from as far back as puts it in its place.
 INLINE __m128i four_fp16(const uint8_t *p, int step) {
     __m128i loaded[4];
-    for (int part = 0; part < 4; part++) loaded[part] = _mm_set1_epi32((int)load_u32(p + part * step - part % 2 * 2));
+    for (int part = 0; part < 4; part++) loaded[part] = (__m128i)_mm_broadcast_ss((const void *)(p + part * step - part % 2 * 2));
     return _mm_blend_epi32(_mm_blend_epi16(loaded[0], loaded[1], 0xaa), _mm_blend_epi16(loaded[2], loaded[3], 0xaa), 0xa);
 }
 
