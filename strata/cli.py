@@ -22,7 +22,8 @@ groups (group=option picks a file of settings; the first is the default):
   lookahead=auto|always|none|foresight        whether to predict the next layer's experts and read ahead
   speculation=none|lookup|mtp                 who drafts tokens for the model to check
   engine=strata|replay|llamacpp               what runs: strata, a saved trace, or llama.cpp
-  +experiment=lookahead|ram_adapt|tune        a ready-made study
+  +experiment=ram_adapt|lookahead|tune        a ready-made study; beside llama.cpp, with engine.bin=<folder>:
+  +experiment=cpu_decode|cpu_prompt|cpu_capped|gpu_decode|gpu_prompt|gpu_capped|gpu_resident
   hydra/launcher=basic|ray|submitit_slurm|submitit_local     where the rounds run
 
 common keys (--cfg job prints all of an arm's):

@@ -216,9 +216,10 @@ def test_bad_input_gets_one_message_and_starts_nothing(strata_run, tmp_path, bad
 
 
 def test_the_help_lists_every_shipped_choice(strata_run):
-    listed = dict(re.findall(r"(\w+)=(\w+(?:\|\w+)+)", strata_run("--help").out))
+    listed = re.findall(r"(\w+)=(\w+(?:\|\w+)+)", strata_run("--help").out)
     for group in (path for path in shipped("conf").iterdir() if path.is_dir()):
-        assert set(listed[group.name].split("|")) == {path.stem for path in group.glob("*.yaml")}
+        choices = {choice for name, text in listed if name == group.name for choice in text.split("|")}
+        assert choices == {path.stem for path in group.glob("*.yaml")}
 
 
 def test_a_refusal_is_one_line_on_the_terminal(strata_run):

@@ -13,7 +13,7 @@ from strata.engine.server import Server
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
-from strata.runner.arm.child import open_engine
+from strata.runner.arm.job import open_engine
 from strata.runner.arm.prepare import prepare
 from strata.runner.config.compose import Arm, SweepRequest
 from strata.runner.config.overrides import choices_of, is_sweep_key
@@ -51,6 +51,8 @@ def _only_arm(request: SweepRequest) -> Arm:
         of_a_run = key.split(".")[0] in ("workload", "trace") or key == "pack.save_profile" or is_sweep_key(key)
         if of_a_run and key not in _HONOURED:
             _log.warning(f"{key} has no effect: strata-serve takes its requests from standard input, and records none.")
+    if arm.config["memory"]["cap"]:
+        _log.warning("memory.cap has no effect: strata-serve starts no process to cap.")
     return arm
 
 

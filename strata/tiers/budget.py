@@ -1,6 +1,7 @@
 """Budgets for experts, and the start placement that fills them."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -12,25 +13,30 @@ from strata.errors import StrataError
 from strata.pack.experts import ExpertSizes
 from strata.tiers.residency import Tier
 
-_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z%]*)\s*")
-_BYTES = {"b": 1} | {
+_AMOUNT = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-z%]*)\s*")
+_BYTES = {"b": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in [("", 1024), ("ib", 1024), ("b", 1000)]
+    for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
 }
 
 
 def _split(text: str) -> tuple[Decimal, str]:
-    match = _AMOUNT.fullmatch(text.lower())
+    """The amount and its unit, which is empty for a bare number other than 0, and `?` for no number."""
+    match = _AMOUNT.fullmatch(unicodedata.normalize("NFKC", text).lower())
     if not match:
         return Decimal(-1), "?"
-    return Decimal(match[1]), match[2] or ("?" if Decimal(match[1]) else "b")
+    return Decimal(match[1]), match[2] or ("" if Decimal(match[1]) else "b")
+
+
+def _why(unit: str) -> str:
+    return "" if unit else ": a bare number is ambiguous"
 
 
 def parse_bytes(text: str, key: str) -> int:
     amount, unit = _split(text)
     if unit not in _BYTES:
-        raise StrataError(f"{key}={text} is not a size. Give it a unit, as in 700MiB or 1.5GiB.")
+        raise StrataError(f"{key}={text} is not a size{_why(unit)}. Give it a unit, as in 700MiB or 1.5GiB.")
     return int(amount * _BYTES[unit])
 
 
@@ -49,7 +55,7 @@ class Budget:
         if unit == "%" and amount <= 100:
             return Budget(float(amount), "%")
         raise StrataError(
-            f"{key}={text} is an impossible budget. Give auto, 0, a size with its unit (24GiB), "
+            f"{key}={text} is an impossible budget{_why(unit)}. Give auto, 0, a size with its unit (24GiB), "
             "a number of experts (1690slots), or up to 100% of all expert bytes."
         )
 

@@ -1,33 +1,30 @@
 """From a command line to its arms, through Hydra. A typo fails here, before anything loads."""
 
-import difflib
 import itertools
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from strata.errors import StrataError
 from strata.paths import shipped, user_path
-from strata.runner.config.overrides import choices_of, is_launcher_key, is_sweep_key, named_sets, quoted
-from strata.runner.config.schema import Config, default_keys, register_schemas
+from strata.runner.config.explaining import explaining
+from strata.runner.config.overrides import choices_of, escaped, in_quotes, is_launcher_key, is_sweep_key, named_sets
+from strata.runner.config.own_classes import POLICY_GROUPS, reach_own_folders, with_own_folders
+from strata.runner.config.schema import Config, register_schemas
 from strata.runner.config.sweep_keys import SWEEP_KEYS, SweepKeys, check_sweep_keys
 
 _log = logging.getLogger(__name__)
-_EXTRAS = {"ray": "ray", "submitit_local": "slurm", "submitit_slurm": "slurm"}  # by launcher
 
 register_schemas()
 
@@ -67,7 +64,8 @@ class SweepRequest:
     runs: Path
 
     def as_yaml(self) -> str:
-        return "---\n".join(f"# {arm.name}\n{OmegaConf.to_yaml(arm.config)}" for arm in self.arms)
+        dump = partial(yaml.safe_dump, allow_unicode=True, sort_keys=False)
+        return "---\n".join(f"# {arm.name}\n{dump(arm.config)}" for arm in self.arms)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -79,15 +77,12 @@ def flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def compose_request(overrides: list[str], multirun: bool, config_dir: Path | None = None) -> SweepRequest:
-    search = []
-    if config_dir:
-        if not config_dir.is_dir():
-            raise StrataError(f"--config-dir {config_dir} is not a folder.")
-        search = [f"hydra.searchpath=[{quoted(f'file://{config_dir.absolute()}')}]"]
+    config_dir = config_dir and _checked_folder(config_dir)
+    search = [f"hydra.searchpath=[{in_quotes(f'file://{config_dir}')}]"] if config_dir else []
 
     @cache
     def composed(*choice: str) -> DictConfig:
-        with _explaining():
+        with explaining():
             return compose("config", [*search, *choice], return_hydra_config=True)
 
     with initialize_config_dir(str(shipped("conf")), job_name="strata", version_base="1.3"):
@@ -109,6 +104,9 @@ def compose_request(overrides: list[str], multirun: bool, config_dir: Path | Non
         launcher = Launcher(name, [value for key, value in first.items() if is_launcher_key(key)], whole, loader)
 
     _check_within(keys.compare.within, arms)
+    arms = [replace(arm, environment=with_own_folders(arm.environment, arm.config, config_dir)) for arm in arms]
+    for arm in arms:
+        reach_own_folders(arm.environment)
     defaults = dict(flatten(asdict(SweepKeys())))
     return SweepRequest(
         overrides=overrides,
@@ -120,6 +118,16 @@ def compose_request(overrides: list[str], multirun: bool, config_dir: Path | Non
         resume=user_path(keys.resume) if keys.resume else None,
         runs=user_path(keys.runs),
     )
+
+
+def _checked_folder(config_dir: Path) -> Path:
+    folder = user_path(str(config_dir))
+    if not folder.is_dir():
+        raise StrataError(f"--config-dir {config_dir} is not a folder.")
+    for file in (file.relative_to(folder) for file in folder.glob("*/*.yaml")):
+        if (ours := shipped("conf") / file).exists() and not ours.samefile(folder / file):
+            _log.warning(f"{folder / file} has no effect: strata has its own {file}. Rename yours.")
+    return folder
 
 
 def _crossed(sets: dict[str, dict[str, str]], choices: dict[str, list[str]]) -> dict[str, list[str]]:
@@ -142,8 +150,9 @@ def _arm(name: str, composed: Callable[..., DictConfig], overrides: list[str], w
         config = {key: value for key, value in asdict(_checked(whole)).items() if key not in SWEEP_KEYS}
     except StrataError as error:
         raise StrataError(f"The arm {name}: {error}" if named else str(error)) from error
-    environment = {str(variable): str(value) for variable, value in whole.hydra.job.env_set.items()}
-    for variable in environment.keys() & config.keys():
+    with explaining():
+        environment = {str(variable): str(value) for variable, value in whole.hydra.job.env_set.items()}
+    if variable := min(environment.keys() & config.keys(), default=None):
         raise StrataError(f"hydra.job.env_set.{variable} would have no effect. Set the key {variable} itself.")
     values = dict(flatten(config)) | dict(flatten(environment, "hydra.job.env_set.")) | {**whole.hydra.runtime.choices}
     return Arm(name, config, environment, f"{within}={values[within]}" if within in values else None)
@@ -151,19 +160,26 @@ def _arm(name: str, composed: Callable[..., DictConfig], overrides: list[str], w
 
 def _checked(composed: DictConfig) -> Config:
     """A second pass through the schema catches keys that `+` has added."""
-    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    with _explaining():
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(own)))
+    with explaining():
+        own: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"]))
+        if isinstance(requests := own.get("workload", {}).get("requests"), list):
+            own["workload"]["requests"] = []  # prompts are text, whatever they hold
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), own))
     assert isinstance(config, Config)
+    if isinstance(requests, list):
+        config.workload.requests = requests
+    for group in POLICY_GROUPS:
+        if not isinstance(policy := getattr(config, group), dict) or not isinstance(policy.get("_target_"), str):
+            raise StrataError(f"The config of {group} names no class. It needs a line `_target_: module.Class`.")
     return config
 
 
 def _sweep_keys(composed: DictConfig) -> SweepKeys:
     """Read apart from the rest, which only an arm's own overrides may make complete."""
-    with _explaining():
+    with explaining():
         values = {key: composed[key] for key in SWEEP_KEYS if key in composed}
         plain = {k: OmegaConf.to_container(v, resolve=True) if OmegaConf.is_config(v) else v for k, v in values.items()}
-        keys = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SweepKeys), plain))
+        keys = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SweepKeys), escaped(plain)))
     assert isinstance(keys, SweepKeys)
     check_sweep_keys(keys)
     return keys
@@ -186,30 +202,3 @@ def _check_within(key: str | None, arms: list[Arm]) -> None:
         _log.warning(f"compare.within has no effect: every arm has {arms[0].within}.")
     elif key and len(groups) == len(arms):
         _log.warning(f"compare.within leaves nothing to compare: no two arms have the same {key}.")
-
-
-@contextmanager
-def _explaining() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException) as error:
-        raise StrataError(_explain(error)) from error
-
-
-def _explain(error: Exception) -> str:
-    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
-    text = str(cause).splitlines()[0]
-    if isinstance(error, MissingConfigException):
-        if extra := _EXTRAS.get(str(error.missing_cfg_file).removeprefix("hydra/launcher/")):
-            return f"That launcher is not installed. Install strata with the extra `{extra}`."
-        options = [option for option in error.options or [] if not option.endswith("_schema")]
-        return f"There is no config {error.missing_cfg_file}." + (
-            f" Choose from: {', '.join(options)}." * bool(options)
-        )
-    key = getattr(cause, "full_key", None)
-    if key and re.match(r"Key '.*' (is )?not in ", text):
-        schema = default_keys()
-        similar = [name for name in difflib.get_close_matches(key, [*schema, *dict(flatten(schema))], 1) if name != key]
-        hint = f"Did you mean {similar[0]}?" if similar else "`strata-run --cfg job` lists the keys."
-        return f"There is no config key {key} here. {hint}"
-    return f"Bad value for {key}: {text}" if key else f"Cannot compose the config: {text}"

@@ -1,5 +1,8 @@
 """Reads Hydra overrides: those of the command line, and the named sets in `arms`."""
 
+import contextlib
+import itertools
+import os
 import re
 from typing import Any
 
@@ -12,6 +15,7 @@ from strata.paths import user_path
 from strata.runner.config.sweep_keys import SWEEP_KEYS
 
 _HYDRA_KEYS = ("hydra.job.env_set", "hydra.searchpath", "hydra.mode")  # the others would have no effect
+_MAX_VALUES = 10_000
 _PATH_KEY = re.compile(r".*\.path|pack\.(save_)?profile|engine\.(bin|trace)|resume|runs")
 
 
@@ -26,7 +30,7 @@ def choices_of(overrides: list[str]) -> dict[str, list[str]]:
         if not override.is_sweep_override():
             choices[name] = [str(override.input_line)]
         elif override.is_discrete_sweep():
-            choices[name] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            choices[name] = [f"{key}={each}" for each in _values_of(override)]
         else:
             raise StrataError(f"{override.input_line} is a continuous sweep. List its values: {key}=a,b.")
     return choices
@@ -59,6 +63,21 @@ def named_sets(entries: list[Any], defined: list[Any]) -> dict[str, dict[str, st
 
 
 def quoted(text: str) -> str:
+    """As an override's value, it stands for exactly this text."""
+    return in_quotes(escaped(text))
+
+
+def escaped(value: Any) -> Any:
+    """So that OmegaConf takes no `${` in it for an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [escaped(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def in_quotes(text: str) -> str:
+    """An interpolation in it stays one."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -76,13 +95,32 @@ def _named_set(entry: Any) -> tuple[str, dict[str, str]]:
 
 
 def _parse(text: str) -> Override:
-    parser = OverridesParser.create()
+    """Hydra wants quotes around a value with brackets or another script, say. Those are added here."""
     key, equals, value = text.partition("=")
-    try:
-        return parser.parse_overrides([text])[0]
-    except HydraException as error:
-        if equals and _PATH_KEY.fullmatch(key):
-            # Hydra wants quotes around a path in another script, say.
-            paths = [value] if user_path(value).exists() else value.split(",")
-            return parser.parse_overrides([f"{key}={','.join(map(quoted, paths))}"])[0]
-        raise StrataError(f"Cannot read `{text}`. An override looks like key=value, and a sweep key=a,b.") from error
+    spellings = [text]
+    if equals and _PATH_KEY.fullmatch(key.lstrip("+")):
+        paths = [quoted(path) if _is_plain_path(path) else in_quotes(path) for path in value.split(",")]
+        spellings = [f"{key}={quoted(value)}"] if _is_plain_path(value) else [text, f"{key}={','.join(paths)}"]
+    elif equals and not re.search(r"""[][(){}'"]""", value):
+        spellings.append(f"{key}={','.join(map(in_quotes, value.split(',')))}")
+    for spelling in spellings:
+        with contextlib.suppress(HydraException):
+            return OverridesParser.create().parse_overrides([spelling])[0]
+    hint = "" if equals else " A value with a space needs quotes: memory.ram='24 GB'."
+    raise StrataError(f"Cannot read `{text}`. An override looks like key=value, and a sweep key=a,b.{hint}")
+
+
+def _values_of(sweep: Override) -> list[str]:
+    with contextlib.suppress(HydraException):  # a glob
+        if 0 < len(values := list(itertools.islice(sweep.sweep_string_iterator(), _MAX_VALUES + 1))) <= _MAX_VALUES:
+            return values
+    raise StrataError(f"{sweep.input_line} must list from 1 to {_MAX_VALUES:,} values: {sweep.key_or_group}=a,b.")
+
+
+def _is_plain_path(value: str) -> bool:
+    """What exists on disk is never syntax. The rest is, if it holds a sweep, an interpolation, an escape or quotes."""
+    if value.lower() in ("", "null"):
+        return False
+    path = user_path(value)
+    there = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    return not re.search(r""",|\$\{|\\|^['"]""", str(path.relative_to(there)))

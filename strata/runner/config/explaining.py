@@ -1,0 +1,73 @@
+"""Hydra's and OmegaConf's errors, as one line that names the cause and the remedy."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
+
+from strata.errors import StrataError, first_line
+from strata.runner.config.schema import default_keys
+
+_EXTRAS = {"ray": "ray", "submitit_local": "slurm", "submitit_slurm": "slurm"}  # by launcher
+_GROUPS = ("experiment", "hydra/launcher")  # those that are no keys
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        raise StrataError(_missing_config(error)) from error
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        raise StrataError(_bad_key_or_value(cause)) from error
+    except yaml.YAMLError as error:
+        raise StrataError(f"A config file is not YAML: {' '.join(str(error).split())}.") from error
+    except UnicodeError as error:
+        raise StrataError("A config file or an override is not UTF-8. Save it as UTF-8.") from error
+    except (ValueError, OSError) as error:  # Hydra's words for a file of the wrong shape
+        raise StrataError(f"Cannot compose the config: {first_line(error)}") from error
+
+
+def _missing_config(error: MissingConfigException) -> str:
+    if extra := _EXTRAS.get(str(error.missing_cfg_file).removeprefix("hydra/launcher/")):
+        return f"That launcher is not installed. Install strata with the extra `{extra}`."
+    options = [option for option in error.options or [] if not option.endswith("_schema")]
+    choices = f" Choose from: {', '.join(options)}." * bool(options)
+    group = str(error.missing_cfg_file).partition("/")[0]
+    own = f"{group}.path names a file" if group in ("pack", "workload") else "--config-dir adds your own .yaml files"
+    return f"There is no config {error.missing_cfg_file}.{choices} {own}."
+
+
+def _bad_key_or_value(error: Exception) -> str:
+    text, key = first_line(error), getattr(error, "full_key", None)
+    if key and re.match(r"Key '.*' (is )?not in ", text):
+        return f"There is no config key {key} here. {_hint(key)}"
+    if key and isinstance(error, GrammarParseError) and "requests[" in key:
+        return f"Hydra cannot load {key}, which holds a `${{`. Move these prompts to a file, and give workload.path."
+    if file := re.match(r"In '(.*)': \w+ raised while composing config:\n(.*)", str(error)):
+        header = " An experiment's first line is `# @package _global_`." * file[1].startswith("experiment/")
+        return f"Cannot use the config file {file[1]}: {file[2].rstrip('.')}.{header}"
+    if group := re.match(r"Could not override '([^']+)'. No match in the defaults list", text):
+        return (
+            f"{group[1]} is the name of a config folder. To add one of its files, write +{group[1]}=<name>. "
+            "If it holds no config, move it out of --config-dir."
+        )
+    return f"Bad value for {key}: {text}" if key else f"Cannot compose the config: {text}"
+
+
+def _hint(key: str) -> str:
+    schema = default_keys()
+    nested = [f"{name}.{inner}" for name, value in schema.items() if isinstance(value, dict) for inner in value]
+    names = {name.lower(): name for name in [*schema, *nested, *_GROUPS] if name != key}
+    similar = [name for name in names if name.endswith(f".{key.lower()}")]  # max_tokens, for workload.max_tokens
+    similar = similar or difflib.get_close_matches(key.lower(), names, 1)
+    if key in nested:
+        return f"It belongs to another choice of {key.partition('.')[0]}."
+    if not similar:
+        return "`strata-run --cfg job` lists the keys."
+    return f"Did you mean {' or '.join(names[name] for name in similar)}?"
