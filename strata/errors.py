@@ -1,4 +1,4 @@
-"""The error that users see without a traceback."""
+"""The error that users see without a traceback, and how to quote others in it."""
 
 
 class StrataError(Exception):

@@ -1,4 +1,4 @@
-"""Where shipped and cached files are, and how a file is written whole or not at all."""
+"""Where shipped and cached files are, and how a file is read within bounds and written whole or not at all."""
 
 import errno
 import logging

@@ -62,7 +62,8 @@ def start(work):
     receiver, sender = FORK.Pipe(duplex=False)
 
     def run():
-        sys.stderr = sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115 (pytest's are files, which may not grow)
+        # pytest's are files, which a limit on size would break.
+        sys.stderr = sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
         try:
             sender.send(work())
         except StrataError as error:

@@ -1,17 +1,15 @@
 """Answers the line protocol's requests with an engine, one at a time and in order."""
 
 import logging
-import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from queue import SimpleQueue
 from typing import BinaryIO
 
 from strata.engine.engine import Engine
 from strata.engine.protocol import Parser, Request
+from strata.engine.request_queue import RequestQueue, Stopped
 from strata.engine.sampling import Penalised, Penalties
 from strata.engine.settings import Settings
 from strata.errors import StrataError
@@ -21,53 +19,8 @@ from strata.tiers.residency import Tier
 _log = logging.getLogger(__name__)
 
 
-class _Stopped(Exception):
-    pass
-
-
-class _Inbox:
-    """Reads on a thread of its own, so that a STOP arrives while a request runs."""
-
-    def __init__(self, parser: Parser, stream: BinaryIO) -> None:
-        self._queue = SimpleQueue[Request | StrataError | None]()
-        self._stops = deque[threading.Event]()  # of the requests that are not done, oldest first
-        threading.Thread(target=self._read, args=(parser, stream), name="inbox", daemon=True).start()
-
-    def take(self) -> Request | StrataError | None:
-        return self._queue.get()
-
-    def check_stop(self) -> None:
-        if self._stops[0].is_set():
-            raise _Stopped
-
-    def done(self) -> None:
-        """Before the client hears of it, so that its next STOP is for its next request."""
-        self._stops.popleft()
-
-    def _read(self, parser: Parser, stream: BinaryIO) -> None:
-        try:
-            for line in parser.lines(stream):
-                if line == "QUIT":
-                    break
-                if line == "STOP":
-                    with suppress(IndexError):
-                        self._stops[0].set()
-                else:
-                    self._queue.put(line if isinstance(line, StrataError) else self._parsed(parser, line))
-        finally:
-            self._queue.put(None)
-
-    def _parsed(self, parser: Parser, line: str) -> Request | StrataError:
-        try:
-            request = parser.request(line)
-        except StrataError as error:
-            return error
-        self._stops.append(threading.Event())
-        return request
-
-
 @dataclass
-class _Tally:
+class _Progress:
     """Of one request. Its prompt lasts until the first token."""
 
     started: float
@@ -87,8 +40,8 @@ class Server:
         """Until QUIT or the end of the input. `facts` join the INFO line."""
         self._say("INFO", *(f"{key}={value}" for key, value in (self._info() | facts).items()))
         self._say("READY", self._settings.max_context, "stop")
-        self._inbox = _Inbox(parser, requests)
-        while (request := self._inbox.take()) is not None:
+        self._requests = RequestQueue(parser, requests)
+        while (request := self._requests.take()) is not None:
             if isinstance(request, StrataError):
                 self._refuse(request)
                 continue
@@ -100,41 +53,41 @@ class Server:
 
     def _answer(self, request: Request) -> None:
         self._apply_overrides(request)
-        tally = _Tally(time.perf_counter())
+        progress = _Progress(time.perf_counter())
         try:
-            reason = "stop" if self._generate(request, tally) in self._end_ids else "length"
-        except _Stopped:
+            reason = "stop" if self._generate(request, progress) in self._end_ids else "length"
+        except Stopped:
             reason = "cancel"
-        self._inbox.done()
-        self._say("DONE", *self._statistics(request, tally, reason))
+        self._requests.done()
+        self._say("DONE", *self._statistics(request, progress, reason))
 
-    def _generate(self, request: Request, tally: _Tally) -> int:
+    def _generate(self, request: Request, progress: _Progress) -> int:
         """Returns the last token."""
         engine, sampler = self._engine, request.sampler
         if request.penalties.last_n and request.penalties != Penalties(request.penalties.last_n):
             sampler = Penalised(**asdict(sampler), penalties=request.penalties, history=list(request.prompt))
 
         def on_progress(position: int, total: int) -> None:
-            tally.prompt_read, seconds = position - engine.reused, time.perf_counter() - tally.started
-            if not tally.prompt_read:
+            progress.prompt_read, seconds = position - engine.reused, time.perf_counter() - progress.started
+            if not progress.prompt_read:
                 self._say("RESUME", position)
             else:
-                self._say("PP", position, total, f"{1e3 * seconds:.1f}", f"{tally.prompt_read / seconds:.1f}")
-            self._inbox.check_stop()
+                self._say("PP", position, total, f"{1e3 * seconds:.1f}", f"{progress.prompt_read / seconds:.1f}")
+            self._requests.check_stop()
 
         keeps = request.keep_state is not False
         tokens = engine.generate(
             request.prompt, request.max_new, sampler, request.seed, self._end_ids, on_progress, keeps
         )
         for token in tokens:
-            if not tally.generated:
-                tally.first_token_at, tally.before_decode = time.perf_counter(), engine.counters()
+            if not progress.generated:
+                progress.first_token_at, progress.before_decode = time.perf_counter(), engine.counters()
                 self._say("REUSED", engine.reused)
-            tally.generated += 1
+            progress.generated += 1
             self._say("T", token)
-            window_is_out = len(request.prompt) + tally.generated > engine.position
-            if window_is_out and tally.generated < request.max_new and token not in self._end_ids:
-                self._inbox.check_stop()
+            window_is_out = len(request.prompt) + progress.generated > engine.position
+            if window_is_out and progress.generated < request.max_new and token not in self._end_ids:
+                self._requests.check_stop()
         return token
 
     def _apply_overrides(self, request: Request) -> None:
@@ -146,17 +99,17 @@ class Server:
         if request.keep_state and not self._settings.prompt_cache:
             _log.warning("A request's ckpt=1 has no effect: the prompt cache is off. Set workload.prompt_cache=true.")
 
-    def _statistics(self, request: Request, tally: _Tally, reason: str) -> list[object]:
+    def _statistics(self, request: Request, progress: _Progress, reason: str) -> list[object]:
         ended, now = time.perf_counter(), self._engine.counters()
-        first_token_at = tally.first_token_at or ended
-        counts = defaultdict(int, {name: int(now[name] - before) for name, before in tally.before_decode.items()})
+        first_token_at = progress.first_token_at or ended
+        counts = defaultdict(int, {name: int(now[name] - before) for name, before in progress.before_decode.items()})
         guests, offloaded = counts["foresight_hits"], counts["pcie_entries"]
         served = counts["vram_entries"] + counts["ram_entries"] + counts["file_entries"]
         file_bytes = counts["file_reads"] * self._engine.store.layout.expert_bytes.mean()
         return [
-            tally.generated,
+            progress.generated,
             len(request.prompt),
-            f"{1e3 * (first_token_at - tally.started):.1f}",
+            f"{1e3 * (first_token_at - progress.started):.1f}",
             f"{1e3 * (ended - first_token_at):.1f}",
             reason,
             counts["drafts_accepted"],
@@ -167,7 +120,7 @@ class Server:
             counts["ram_entries"] - guests,
             counts["file_reads"],
             f"{file_bytes / 1e6:.1f}",
-            tally.prompt_read,
+            progress.prompt_read,
             offloaded,
         ]
 

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from strata.errors import StrataError
 from strata.pack import limits
-from strata.pack.checkpoint import Json, read_config, read_json, read_weights
+from strata.pack.checkpoint import Json, read_config, read_weights
+from strata.pack.convert_metadata import add_geometry, add_tokenizer
 from strata.pack.progress import with_progress
 from strata.pack.tensor import Tensor
-from strata.pack.tokenizer import CONTROL, UNUSED, USER_DEFINED
 from strata.paths import require_room
 
 Floats = NDArray[np.float32]
@@ -65,8 +65,8 @@ def convert(folder: Path, target: Path) -> None:
 
 def _write_header(target: Path, folder: Path, config: Json, outputs: list[_Output]) -> None:
     with closing(gguf.GGUFWriter(target, "granitemoe")) as writer:
-        _add_geometry(writer, config)
-        _add_tokenizer(writer, folder, config)
+        add_geometry(writer, config)
+        add_tokenizer(writer, folder, config)
         for output in outputs:
             writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.nbytes, output.type)
         writer.write_header_to_file()
@@ -113,50 +113,3 @@ def _outputs(weights: dict[str, Tensor], config: Json) -> Iterator[_Output]:
         yield copy("output", "lm_head", vocabulary, width)
     if weights:
         raise StrataError(f"This variant of granitemoe is unsupported: it has the tensor {min(weights)}.")
-
-
-def _add_geometry(writer: gguf.GGUFWriter, config: Json) -> None:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise StrataError(f"The checkpoint uses {scaling!a:.60} RoPE scaling, which is unsupported.")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
-    writer.add_rope_freq_base(rope.get("rope_theta") or config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_expert_count(config["num_local_experts"])
-    writer.add_expert_used_count(config["num_experts_per_tok"])
-    writer.add_attention_scale(config["attention_multiplier"])
-    writer.add_embedding_scale(config["embedding_multiplier"])
-    writer.add_residual_scale(config["residual_multiplier"])
-    writer.add_logit_scale(config["logits_scaling"])
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
-    document = read_json(folder / "tokenizer.json")
-    entries = {id: (token, 1) for token, id in document["model"]["vocab"].items()}
-    for added in document["added_tokens"]:
-        entries[added["id"]] = (added["content"], CONTROL if added["special"] else USER_DEFINED)
-    vocabulary = [entries.get(id, (f"[PAD{id}]", UNUSED)) for id in range(config["vocab_size"])]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer_name(document, folder))
-    writer.add_token_list([token for token, _ in vocabulary])
-    writer.add_token_types([kind for _, kind in vocabulary])
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)  # with the chat template
-
-
-def _pre_tokenizer_name(document: Json, folder: Path) -> str:
-    rule = document["pre_tokenizer"]
-    steps = [step["type"] for step in rule.get("pretokenizers", [rule])]
-    if steps == ["ByteLevel"]:
-        return "refact"
-    if steps == ["Digits", "ByteLevel"]:
-        return "starcoder"
-    raise StrataError(f"{folder} has the unknown pre-tokenizer {' + '.join(steps)!a:.99}.")
