@@ -14,6 +14,7 @@ for name in list(os.environ):
     if name.startswith(("STRATA_", "MLFLOW_")) and name != "STRATA_CACHE_DIR":
         del os.environ[name]
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child process compiles strata anew
 
 
 @pytest.fixture(scope="session", autouse=True)

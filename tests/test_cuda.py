@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
 from strata.backends.cuda.crossing import Crossing, crossing
 from strata.errors import StrataError
+from strata.models import model_of
+from strata.pack.pack import Pack
 from strata.policies.lookahead import Always, Never
 from strata.policies.placement import Adaptive
 from tests.models import (
@@ -18,11 +21,13 @@ from tests.models import (
     TINY,
     forced_logits,
     needs_gpu,
+    open_backend,
     open_engine,
     random_ids,
     row_errors,
     tiny_model,
 )
+from tests.test_sampling import with_summary
 
 pytestmark = needs_gpu
 IDS, PROMPT = random_ids(90), 30
@@ -117,6 +122,20 @@ def test_granite_shape_on_three_tiers_matches_reference(tmp_path):
     # The CPU's int8 activations tip more of a random router's many near-ties than the GPU's fp16 cache does.
     assert in_vram.max() < 0.01
     assert tiered.max() < 0.05
+
+
+def test_a_window_summarises_its_logits(mixed_file):
+    rows = np.random.default_rng(0).standard_normal((3, 608), np.float32) * 9
+    rows[1, 300], rows[2, 607] = -np.inf, np.nan
+    path = write_gguf(mixed_file.with_name("rows.gguf"), {"general.architecture": "t"}, [("x", rows)], lambda _: "F32")
+    with ExitStack() as resources:
+        backend = open_backend(model_of(Pack(mixed_file)).experts, CUDA, "100%", "0", resources)
+        table = backend.matrix(Pack(path).tensors["x"])
+        summary = backend.record(lambda ops: ops.embed(table, 1), 3, steered=True)([0, 1, 2], 0).summary.copy()
+    expected = np.stack([with_summary(row).summary for row in rows])
+    np.testing.assert_array_equal(summary[:, 0], expected[:, 0])
+    finite = np.isfinite(expected[:, 0])
+    np.testing.assert_allclose(summary[:, 1][finite], expected[:, 1][finite], rtol=1e-5)
 
 
 def test_a_silent_host_is_an_error_and_no_hung_gpu(mixed_file, monkeypatch):

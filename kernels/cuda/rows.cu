@@ -116,3 +116,19 @@ KERNEL combine(Combine s) {
         sum = fmaf(s.weights[first + rank], s.outputs[(first + rank) * s.width + i], sum);
     s.y[blockIdx.y * s.width + i] = sum;
 }
+
+// Grid: (SUMMARY_BLOCKs of the row, tokens), one warp each. `Output.summary` in strata/backends/ops.py has the layout.
+constexpr int SUMMARY_BLOCK = 256;
+KERNEL summarise(const float *values, int64_t width, float *summary) {
+    const float *row = values + blockIdx.y * width;
+    float own[SUMMARY_BLOCK / WARP], peak = -INFINITE, sum = 0;
+    bool finite = true;
+    for (int i = 0, at = blockIdx.x * SUMMARY_BLOCK + lane_id(); i < SUMMARY_BLOCK / WARP; i++, at += WARP) {
+        own[i] = at < width ? row[at] : -INFINITE;
+        peak = max(peak, own[i]), finite &= at >= width || isfinite(own[i]);
+    }
+    peak = warp_max(peak);
+    for (float value : own) sum += expf(value - peak);
+    sum = warp_sum(sum), finite = __all_sync(ALL_LANES, finite);
+    if (lane_id() < 2) summary[(blockIdx.y * 2 + lane_id()) * gridDim.x + blockIdx.x] = lane_id() ? sum : finite ? peak : INFINITE - INFINITE;
+}

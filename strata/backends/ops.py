@@ -116,6 +116,9 @@ class Output(NamedTuple):
     values: NDArray[np.float32]  # the activation that the forward function returned
     routed: NDArray[np.int32]  # [layers, tokens, used] expert ids, best first
     predicted: NDArray[np.int32] | None = None  # the same as lookahead foresaw them; -1 in a layer that it did not
+    # [tokens, 2, blocks], if the backend makes it: of each SUMMARY_BLOCK values, the largest (NaN unless all are
+    # finite) and the sum of exp(value - largest). It spares the host a pass over logits that no cache holds.
+    summary: NDArray[np.float32] | None = None
 
 
 Forward: TypeAlias = Callable[[Ops], Activation]

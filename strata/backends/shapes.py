@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 MAX_WINDOW = 8  # tokens in a decode window, which may yet be rejected; a wider pass is a prompt chunk
 PROMPT_TOKENS = 64  # from here on a GPU pass has kernels of its own, which round differently
+SUMMARY_BLOCK = 256  # as in kernels/cuda/rows.cu
 
 # What the kernels take, as in kernels/steps.h.
 ROW_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, KV_TILE = 16, 8, 256, 32

@@ -185,10 +185,7 @@ def _choose_gpu(device: str | None, machine: Machine) -> Gpu | None:
     if isinstance(machine.gpu, Gpu):
         return machine.gpu
     if device == "cuda":
-        raise StrataError(
-            f"device=cuda has no GPU to use: {machine.gpu}. Install strata with the extra that suits the "
-            "driver (cuda12 or cuda13), or set device=cpu."
-        )
+        raise StrataError(f"device=cuda has no GPU to use: {machine.gpu}. Or set device=cpu.")
     return None
 
 

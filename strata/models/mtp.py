@@ -99,8 +99,9 @@ def _check_fit(sidecar: Pack, pack: Pack, layers: int) -> None:
     keys = ["general.architecture", *(f"{pack.architecture}.{key}" for key in _SAME_AS_THE_MODELS)]
     facts = {key: (sidecar.metadata.get(key), pack.metadata.get(key)) for key in keys}
     facts["count of trunk layers"] = min(blocks), layers
-    if tokens := sidecar.metadata.get("tokenizer.ggml.tokens"):
-        facts["vocabulary"] = len(tokens), len(pack.metadata.get("tokenizer.ggml.tokens", tokens))
+    own, models = (each.metadata.get("tokenizer.ggml.tokens") for each in (sidecar, pack))
+    if own and models and isinstance(own, list) and isinstance(models, list):
+        facts["vocabulary"] = len(own), len(models)
     for fact, (its, needed) in facts.items():
         if its != needed:
             raise _foreign(sidecar.path, fact, its, needed)

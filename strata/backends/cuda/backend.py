@@ -11,28 +11,22 @@ import numpy as np
 from strata.backends.cuda.cache import Cache, allocate_caches
 from strata.backends.cuda.compiler import prepare
 from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS, Crossing, crossing, share_at
-from strata.backends.cuda.experts import (
-    HANDOFF,
-    Split,
-    host_buffers,
-    vram_buffers,
-)
-from strata.backends.cuda.launches import Launch
+from strata.backends.cuda.experts import HANDOFF, Split, host_buffers, vram_buffers
+from strata.backends.cuda.launches import ROWS, Launch
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.ring import Ring
 from strata.backends.cuda.schedule import Schedule, Work, compile_together
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.tables import SlotTables
+from strata.backends.cuda.tiling import WARP, blocks
 from strata.backends.host import Calls, Host
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
-from strata.backends.shapes import MAX_WINDOW, KvOptions
+from strata.backends.shapes import MAX_WINDOW, SUMMARY_BLOCK, KvOptions
 from strata.backends.steps import Experts, Step
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
-
-Copy = tuple[int, int, int]  # target, source, bytes
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
 _SERVED = ("pcie_entries", "cache_entries", "cache_copies_ahead")  # as Served in kernels/cuda/split.cuh
@@ -86,11 +80,20 @@ class CudaBackend(RecordingBackend):
         values, routed = self._mapped.take(*ops.output_shape), self._mapped.take(1, math.prod(ops.routed_shape))
         output = ops.view(values.address, routed.address)
 
-        uploads = [(feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)]
-        downloads = [(values.address, ops.output, values.nbytes)]
+        copy = self._cuda.kernels.copy
+        first: list[Work] = [
+            partial(copy, feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)
+        ]
+        last: list[Work] = [partial(copy, values.address, ops.output, values.nbytes)]
         if any(isinstance(step, Experts) and step.layer >= 0 for step in ops.steps):
-            downloads.append((routed.address, ops.routed, routed.nbytes))
-        start = self._starter(ops.steps, width, uploads, downloads)
+            last.append(partial(copy, routed.address, ops.routed, routed.nbytes))
+        if steered:
+            grid = blocks(values.width, SUMMARY_BLOCK), values.rows
+            summary = self._mapped.take(values.rows, 2 * grid[0])
+            last.insert(0, prepare(Launch(ROWS, "summarise", grid, WARP, (ops.output, values.width, summary.address))))
+            floats = bytes_at(summary.address, summary.nbytes).view(np.float32)
+            output = output._replace(summary=floats.reshape(values.rows, 2, -1))
+        start = self._starter(ops.steps, width, first, last)
 
         def run(tokens: Sequence[int], position: int) -> Output:
             self._tables.update()
@@ -116,7 +119,7 @@ class CudaBackend(RecordingBackend):
         self._launcher.shutdown()
         self._host.close()
 
-    def _starter(self, steps: list[Step], width: int, uploads: list[Copy], downloads: list[Copy]) -> Work:
+    def _starter(self, steps: list[Step], width: int, first: list[Work], last: list[Work]) -> Work:
         """What sets a pass going, and sees to the experts outside VRAM."""
         moes, schedule = [step for step in steps if isinstance(step, Experts)], self._schedule
         tiered = [step for step in moes if step.layer >= 0]
@@ -134,11 +137,11 @@ class CudaBackend(RecordingBackend):
             return self._with_doorbell(split, step, rings[step.layer]) if step.layer in rings else split
 
         def work() -> Iterator[Work]:
-            yield from (partial(self._cuda.kernels.copy, *copy) for copy in uploads)
+            yield from first
             yield from schedule.work(steps, split_of, streamed)
             if with_host:
                 yield prepare(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,)))
-            yield from (partial(self._cuda.kernels.copy, *copy) for copy in downloads)
+            yield from last
 
         def prepare_meanwhile() -> None:
             schedule.run(work())
