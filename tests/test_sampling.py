@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from strata.engine.logits import BLOCK, summarised
+from strata.backends.shapes import SUMMARY_BLOCK
+from strata.engine.logits import summarised
 from strata.engine.sampling import Penalised, Penalties, Sampler
 from strata.errors import StrataError
 
@@ -60,7 +61,7 @@ def test_a_pick_is_where_the_positions_own_draw_falls(sampler):
 
 
 def with_summary(logits):
-    blocks = np.split(logits, range(BLOCK, len(logits), BLOCK))
+    blocks = np.split(logits, range(SUMMARY_BLOCK, len(logits), SUMMARY_BLOCK))
     rows = [(x.max(), np.exp(x - x.max()).sum()) if np.isfinite(x).all() else (np.nan, 0) for x in blocks]
     return summarised(logits, np.array(rows, np.float32).T)
 

@@ -166,8 +166,7 @@ class Engine:
         """Samples as plain decoding would, for as long as each sample is the draft that the next row has seen."""
         tokens: list[int] = []
         output = self._window(window)
-        summaries = getattr(output, "summary", None)
-        rows = output.values if summaries is None else map(summarised, output.values, summaries)
+        rows = output.values if output.summary is None else map(summarised, output.values, output.summary)
         for logits, draft in zip(rows, [*window[1:], None], strict=True):
             tokens.append(sampler.pick(logits, seed, self.position + len(tokens) + 1))
             if tokens[-1] != draft or tokens[-1] in end_ids:

@@ -5,9 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.shapes import SUMMARY_BLOCK
 from strata.policies.ranking import highest
-
-BLOCK = 256
 
 
 class Summarised(np.ndarray[tuple[int], np.dtype[np.float32]]):
@@ -34,7 +33,9 @@ class Logits:
             other = self.values.min()
         else:
             block = int(self._summary[0].argmax())
-            self.best = block * BLOCK + int(self.values[block * BLOCK : (block + 1) * BLOCK].argmax())
+            self.best = block * SUMMARY_BLOCK + int(
+                self.values[block * SUMMARY_BLOCK : (block + 1) * SUMMARY_BLOCK].argmax()
+            )
             other = self._summary[0, block]
         self.top: np.float32 = self.values[self.best]
         self.are_finite = math.isfinite(self.top) and math.isfinite(other)
@@ -43,7 +44,7 @@ class Logits:
         """Best first, and the lowest id on ties."""
         if self._summary is None:
             return highest(self.values, count)
-        ids = (np.sort(highest(self._summary[0], count))[:, None] * BLOCK + np.arange(BLOCK)).ravel()
+        ids = (np.sort(highest(self._summary[0], count))[:, None] * SUMMARY_BLOCK + np.arange(SUMMARY_BLOCK)).ravel()
         ids = ids[: ids.searchsorted(len(self.values))]
         return ids[highest(self.values.take(ids), count)]
 
