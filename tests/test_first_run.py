@@ -58,7 +58,7 @@ def make(request, tmp_path, monkeypatch, source):
 
 
 def start(work):
-    """In a process of its own. Returns a function that waits for its result or refusal, which is None if it was killed."""
+    """In a process of its own. Returns a function that waits for its result or refusal: None if it was killed."""
     receiver, sender = FORK.Pipe(duplex=False)
 
     def run():

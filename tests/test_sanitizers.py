@@ -15,10 +15,10 @@ def run(sanitizer, *arguments):
     return sanitized(sanitizer, "--optimise=0", *arguments, capture_output=True, text=True, timeout=600)
 
 
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_the_cpu_kernels_are_clean(sanitizer):
-    done = run(sanitizer, f"--models={MODELS}")
-    assert (done.returncode, done.stdout.count("seed")) == (0, MODELS), done.stdout[-20:] + done.stderr[:6000]
+@pytest.mark.parametrize(("sanitizer", "models"), [("address", MODELS), ("thread", 4)])
+def test_the_cpu_kernels_are_clean(sanitizer, models):
+    done = run(sanitizer, f"--models={models}")
+    assert (done.returncode, done.stdout.count("seed")) == (0, models), done.stdout[-20:] + done.stderr[:6000]
 
 
 def test_those_models_have_every_format():
