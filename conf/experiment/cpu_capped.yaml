@@ -15,4 +15,5 @@ prefill:
 
 arms:
   - {name: llamacpp, overrides: [engine=llamacpp]}
-  - {name: strata, overrides: [tier=follow]}
+  - {name: strata, overrides: [tier=follow, lookahead=none]}
+  - {name: strata-lookahead, overrides: [tier=follow]}

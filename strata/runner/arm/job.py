@@ -20,6 +20,7 @@ from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
+from strata.runner.config.overrides import escaped
 from strata.runner.config.schema import NO_LOOKAHEAD, NO_SPECULATION
 from strata.tiers.budget import Budget
 
@@ -109,9 +110,14 @@ def make_policies(
 
 def make_policy(group: str, config: dict[str, Any], *methods: str) -> Any:
     try:
-        policy = instantiate(config, _convert_="all")
+        policy = instantiate(escaped(config), _convert_="all")
     except HydraException as error:
-        reason = str(error.__cause__ or error).splitlines()[0]
+        cause: BaseException = error
+        while cause.__cause__ and not isinstance(cause, StrataError):
+            cause = cause.__cause__
+        reason = str(cause).partition("\n")[0] or type(cause).__name__
+        if isinstance(cause, ModuleNotFoundError):
+            reason += ". Put its module beside the config, in --config-dir."
         raise StrataError(f"Cannot make the {group} policy {config.get('_target_')}: {reason}") from error
     if not all(hasattr(policy, method) for method in methods):
         raise StrataError(f"{group}._target_ must name a class with {' and '.join(f'`{name}`' for name in methods)}.")

@@ -25,6 +25,7 @@ from strata.runner.arm.replaying import open_trace, plan_replay, stamp_of, with_
 from strata.runner.arm.sizing import host_bytes, of_length, ram_leaving, with_smaller_card
 from strata.runner.config.compose import Arm
 from strata.runner.config.options import Options, read_options
+from strata.runner.config.own_classes import reach_own_folders
 from strata.runner.config.schema import with_later_keys
 from strata.runner.config.source import Source
 from strata.runner.config.workload import encode_requests
@@ -50,6 +51,8 @@ class _Draft:
 def prepare(arms: list[Arm], machine: Machine) -> dict[str, Job | StrataError]:
     """A bad value or a failed premise stops all arms. One that cannot run on this model or machine gets its error."""
     arms = [replace(arm, config=with_later_keys(arm.config)) for arm in arms]
+    for arm in arms:
+        reach_own_folders(arm.environment)
     options = [read_options(arm.config) for arm in arms]
 
     @cache
