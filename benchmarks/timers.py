@@ -13,7 +13,7 @@ from strata.runner.config.compose import compose_request
 from strata.runner.config.overrides import quoted
 from strata.runner.sweep import run_sweep
 
-EXTRA = 300  # readings for each
+EXTRA = 3000  # readings for each
 
 
 def main() -> None:

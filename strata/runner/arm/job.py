@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import HydraException
 from hydra.utils import instantiate
 
 from strata.backends.shapes import KvOptions
@@ -20,7 +19,6 @@ from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.pack.profile import Profile
-from strata.runner.config.overrides import escaped
 from strata.runner.config.schema import NO_LOOKAHEAD, NO_SPECULATION
 from strata.tiers.budget import Budget
 
@@ -109,19 +107,27 @@ def make_policies(
 
 
 def make_policy(group: str, config: dict[str, Any], *methods: str) -> Any:
+    # Hydra would interpolate the text again, escaped or not.
+    texts = {key: value for key, value in config.items() if isinstance(value, str) and not key.startswith("_")}
+    others = {key: value for key, value in config.items() if key not in texts}
     try:
-        policy = instantiate(escaped(config), _convert_="all")
-    except HydraException as error:
-        cause: BaseException = error
-        while cause.__cause__ and not isinstance(cause, StrataError):
-            cause = cause.__cause__
-        reason = str(cause).partition("\n")[0] or type(cause).__name__
-        if isinstance(cause, ModuleNotFoundError):
-            reason += ". Put its module beside the config, in --config-dir."
-        raise StrataError(f"Cannot make the {group} policy {config.get('_target_')}: {reason}") from error
+        policy = instantiate(others, _convert_="all", _partial_=True)(**texts)
+    except Exception as error:  # a user's class may raise anything
+        raise StrataError(f"Cannot make the {group} policy {config.get('_target_')}: {_reason(error)}") from error
     if not all(hasattr(policy, method) for method in methods):
         raise StrataError(f"{group}._target_ must name a class with {' and '.join(f'`{name}`' for name in methods)}.")
     return policy
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__ and not isinstance(error, StrataError):
+        error = error.__cause__
+    if not isinstance(error, ModuleNotFoundError):
+        return str(error).partition("\n")[0] or type(error).__name__
+    module, _, name = (error.name or "").rpartition(".")
+    if module:
+        return f"{module} has no {name}."
+    return f"there is no module {name}. Put yours beside the config, in --config-dir."
 
 
 @contextmanager
