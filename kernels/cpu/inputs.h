@@ -4,7 +4,7 @@
 #include "multiply.h"
 #include "quantize.h"
 
-enum { MAX_BAND = 64, WINDOW_JOB_BYTES = 16 << 10 };
+enum { WINDOW_JOB_BYTES = 16 << 10 };
 
 // The rows that make one job. A window's are few, so that threads finish together. A prompt's repay loading the inputs.
 INLINE int band_rows(const Matrix *m, int tokens) {

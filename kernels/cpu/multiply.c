@@ -3,7 +3,7 @@
 #include "dot.h"
 #include "unpack.h"
 
-enum { PANEL = 8, MAX_PANEL_GROUPS = 16384 / GROUP };
+enum { PANEL_GROUPS = 512 };
 enum { L1_BUDGET = 24 << 10, L2_BUDGET = 256 << 10, PREFETCH_AHEAD = 4096, CACHE_LINE = 64, INDEXED_AHEAD = 32 };
 
 typedef f32x8 Widen(const uint8_t *row, int column);
@@ -55,29 +55,25 @@ typedef struct {
 } Rows;
 
 typedef struct {
-    void (*multiply_one)(Rows rows, const InputGroup *x, float *y);
+    void (*multiply_one)(Rows rows, const InputGroup *x, f32x8 *sums);
     void (*unpack_row)(const uint8_t *row, int groups, ReadyGroup *ready);
     Layout layout;
 } Kernels;
 
 INLINE void store_sums(float *y, const f32x8 *lanes, int count) {
-    if (count == PANEL) return store8(y, sum8_each(lanes));
-    for (int r = 0; r < count; r++) y[r] = sum8(lanes[r]);
+    int r = 0;
+    for (; r + 8 <= count; r += 8) store8(y + r, sum8_each(lanes + r));
+    for (; r < count; r++) y[r] = sum8(lanes[r]);
 }
 
-INLINE void multiply_one(int format, Unpack *unpack, Layout layout, Rows rows, const InputGroup *x, float *y) {
-    for (int first = 0; first < rows.count; first += PANEL) {
-        f32x8 sums[PANEL];
-        int count = min(PANEL, rows.count - first);
-#pragma GCC unroll 1
-        for (int r = 0; r < count; r++, rows.first += rows.row_bytes) sums[r] = fold_lanes(pass_over_row(format, unpack, layout, rows.first, rows.groups, x, NULL));
-        store_sums(y + first, sums, count);
-    }
+INLINE void multiply_one(int format, Unpack *unpack, Layout layout, Rows rows, const InputGroup *x, f32x8 *sums) {
+    for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes)
+        sums[r] = fold_lanes(pass_over_row(format, unpack, layout, rows.first, rows.groups, x, NULL));
 }
 
 #define X(name, id, ...)                                                                                 \
-    static __attribute__((nonnull)) void multiply_one_##name(Rows rows, const InputGroup *x, float *y) { \
-        multiply_one(id, unpack_##name, (Layout){__VA_ARGS__}, rows, x, y);                              \
+    static __attribute__((nonnull)) void multiply_one_##name(Rows rows, const InputGroup *x, f32x8 *sums) { \
+        multiply_one(id, unpack_##name, (Layout){__VA_ARGS__}, rows, x, sums);                              \
     }                                                                                                    \
     static void unpack_row_##name(const uint8_t *row, int groups, ReadyGroup *ready) {                   \
         pass_over_row(id, unpack_##name, (Layout){__VA_ARGS__}, row, groups, NULL, ready);               \
@@ -93,14 +89,14 @@ static const Kernels KERNELS[] = {BLOCK_FORMATS(X)};
 typedef struct {
     const ReadyGroup *groups;
     int rows, row_groups, zero;
-    f32x8 *sums;  // [TILE, PANEL]
+    f32x8 *sums;  // [TILE, MAX_BAND]
 } Panel;
 
 INLINE void multiply_tile(const Panel *panel, int bits, bool offsets, const Input *x, int first, int tokens) {
     const ReadyGroup *ready = panel->groups;
     int rows = panel->rows, groups = panel->row_groups, zero = offsets ? 0 : panel->zero;
     if (!offsets && !zero) __builtin_unreachable();
-    f32x8 *sums = panel->sums + first * PANEL;
+    f32x8 *sums = panel->sums + first * MAX_BAND;
     for (int r = 0; r < rows; r++) {
         Floats lanes[TILE];
         const InputGroup *inputs[TILE];
@@ -109,7 +105,7 @@ INLINE void multiply_tile(const Panel *panel, int bits, bool offsets, const Inpu
             accumulate(ready++, inputs, tokens, bits, zero, lanes);
             for (int t = 0; t < tokens; t++) inputs[t]++;
         }
-        for (int t = 0; t < tokens; t++) sums[t * PANEL + r] = fold_lanes(lanes[t]);
+        for (int t = 0; t < tokens; t++) sums[t * MAX_BAND + r] = fold_lanes(lanes[t]);
     }
 }
 
@@ -138,10 +134,10 @@ static void multiply_many(const Kernels *kernels, Rows rows, const Input *x, flo
     static MultiplyTile *const by_bits[] = {tile_of_5_bits, tile_of_6_bits, tile_of_7_bits, tile_of_8_bits};
     Layout layout = kernels->layout;
     MultiplyTile *tile = layout.zero ? by_bits[max(0, layout.bits - 5)] : tile_with_offsets;
-    ReadyGroup ready[PANEL * MAX_PANEL_GROUPS];
-    f32x8 sums[TILE * PANEL];
-    for (int first = 0; first < rows.count; first += PANEL) {
-        int count = min(PANEL, rows.count - first);
+    ReadyGroup ready[PANEL_GROUPS];
+    f32x8 sums[TILE * MAX_BAND];
+    for (int first = 0, panel_rows = PANEL_GROUPS / rows.groups / 8 * 8; first < rows.count; first += panel_rows) {
+        int count = min(panel_rows, rows.count - first);
         for (int r = 0; r < count; r++) {
             kernels->unpack_row(rows.first + (first + r) * rows.row_bytes, rows.groups, ready + (tokens > TILE ? r * rows.groups : 0));
             if (tokens <= TILE) tile(&(Panel){ready, 1, rows.groups, layout.zero, sums + r}, x, tokens);
@@ -152,14 +148,18 @@ static void multiply_many(const Kernels *kernels, Rows rows, const Input *x, flo
         for (int t = 0; t < tokens; t += TILE) {
             int width = min(TILE, tokens - t);
             if (tokens > TILE) tile(&(Panel){ready, count, rows.groups, layout.zero, sums}, x + t, width);
-            for (int i = 0; i < width; i++) store_sums(y[t + i] + column + first, sums + i * PANEL, count);
+            for (int i = 0; i < width; i++) store_sums(y[t + i] + column + first, sums + i * MAX_BAND, count);
         }
     }
 }
 
 static void multiply_rows(const Kernels *kernels, Rows rows, const Input *x, float *const *y, int column, int tokens) {
-    if (tokens > 1 && rows.groups <= MAX_PANEL_GROUPS) return multiply_many(kernels, rows, x, y, column, tokens);
-    for (int t = 0; t < tokens; t++) kernels->multiply_one(rows, x[t].groups, y[t] + column);
+    if (tokens > 1 && 8 * rows.groups <= PANEL_GROUPS) return multiply_many(kernels, rows, x, y, column, tokens);
+    for (int t = 0; t < tokens; t++) {
+        f32x8 sums[MAX_BAND];
+        kernels->multiply_one(rows, x[t].groups, sums);
+        store_sums(y[t] + column, sums, rows.count);
+    }
 }
 
 // The matrix's last rows, whose filling would lie past its end, are multiplied from a copy.

@@ -5,7 +5,7 @@
 #include "../steps.h"
 #include "group.h"
 
-enum { MAX_BATCH = 192 };  // tokens per call of multiply
+enum { MAX_BAND = 64, MAX_BATCH = 192 };  // rows and tokens per call of multiply
 
 // One token's input. Float formats read `values`, and block formats `groups`.
 typedef struct {
@@ -18,7 +18,7 @@ bool is_block_format(int64_t format);
 // How many tokens to multiply at once so that their inputs stay in cache.
 int batch_tokens(const Matrix *m);
 
-// y[t][r] = dot(row first_row + r, x[t]) for r < rows and t < tokens <= MAX_BATCH.
+// y[t][r] = dot(row first_row + r, x[t]) for r < rows <= MAX_BAND and t < tokens <= MAX_BATCH.
 // The order of summation depends on the row's length alone.
 void multiply(const Matrix *m, int first_row, int rows, const Input *x, float *const *y, int tokens);
 
