@@ -24,9 +24,9 @@ def cached_weights_per_s(host: Host, weights: int, name: str, tokens: int, optio
     return CACHED_ROWS * WIDTH / best_pass_s(host, host.calls([step]), options.seconds)
 
 
-def expert_bytes_per_s(host: Host, weights: int, mix: str, tokens: int, options: argparse.Namespace) -> float:
+def expert_bytes_per_s(host: Host, weights: int, name: str, tokens: int, options: argparse.Namespace) -> float:
     """A pass reads each expert once, a few to a layer, in random order. All tokens route alike."""
-    first, last = map(by_name, mix.split("/"))
+    first, last = map(by_name, name.split("/"))
     shapes = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
     ends = np.cumsum([0, *(shape.rows * shape.row_bytes for shape in shapes)]).tolist()
     layers = min(1024, (options.mib << 20) // ends[-1]) // options.experts
@@ -40,7 +40,7 @@ def expert_bytes_per_s(host: Host, weights: int, mix: str, tokens: int, options:
         Experts(parts, address_of(x), address_of(routed), address_of(y), tokens, count, options.experts, layer=0)
         for routed in ids
     ]
-    return count * ends[-1] / best_pass_s(host, host.calls(steps), options.seconds)
+    return count * int(ends[-1]) / best_pass_s(host, host.calls(steps), options.seconds)
 
 
 def main() -> None:

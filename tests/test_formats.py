@@ -12,7 +12,7 @@ from strata.backends.shapes import PROMPT_TOKENS
 from strata.pack.experts import ExpertLayout, Part
 from strata.pack.formats import FORMATS, by_name
 from strata.pack.tensor import Tensor
-from tests.models import EVERY_KERNEL, open_backend, row_errors
+from tests.models import EVERY_CPU, EVERY_KERNEL, open_backend, row_errors
 
 TYPES = [format.name for format in FORMATS.values() if format.block > 1]
 THIRD = -(-len(TYPES) // 3)
@@ -134,6 +134,17 @@ def test_matmul_is_right_to_rounding_and_the_same_at_every_width(bench, type):
         outputs = bench.run(lambda ops, x, w: ops.matmul(ops.embed(x, 1), w)[0], [bench.floats(x), matrix], WIDTHS)
         assert (np.abs(outputs[-1] - x @ weights.T) <= 1e-6 * np.abs(x) @ np.abs(weights.T)).all()
         assert_same_at_every_width(outputs)
+
+
+@pytest.mark.parametrize("settings", EVERY_CPU)
+@pytest.mark.parametrize("type", ["Q8_0", "Q4_1", "IQ2_S"])
+@pytest.mark.parametrize(("rows", "cols", "tokens"), [(70, 256, 197), (21, 10240, 11), (2, 65536, 7)])
+def test_matmul_spans_batches_of_tokens_and_panels_of_rows(bench, type, rows, cols, tokens):
+    bench.open()
+    x, (matrix, weights) = exact_inputs(tokens, cols), bench.random(type, (rows, cols))
+    outputs = bench.run(lambda ops, x, w: ops.matmul(ops.embed(x, 1), w)[0], [bench.floats(x), matrix], [1, 3, tokens])
+    assert (np.abs(outputs[-1] - x @ weights.T) <= 1e-6 * np.abs(x) @ np.abs(weights.T)).all()
+    assert_same_at_every_width(outputs)
 
 
 @on_every_kernel

@@ -13,13 +13,20 @@ typedef struct {
     const InputGroup *groups;
 } Input;
 
+enum { CACHE_LINE = 64, PREFETCH_AHEAD = 4096 };
+
+INLINE void prefetch(const uint8_t *reading, int bytes) {
+    for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(reading + PREFETCH_AHEAD + line);
+}
+
 bool is_block_format(int64_t format);
 
-// How many tokens to multiply at once so that their inputs stay in cache.
+// How many tokens to multiply at once: many, to repay unpacking, or as many as keep float inputs in cache.
 int batch_tokens(const Matrix *m);
 
 // y[t][r] = dot(row first_row + r, x[t]) for r < rows <= MAX_BAND and t < tokens <= MAX_BATCH.
 // The order of summation depends on the row's length alone.
 void multiply(const Matrix *m, int first_row, int rows, const Input *x, float *const *y, int tokens);
+void multiply_blocks(const Matrix *m, int first_row, int rows, const Input *x, float *const *y, int tokens);
 
 void dequantize_row(const Matrix *m, int row, float *y);

@@ -11,9 +11,8 @@ from strata.paths import cached
 
 HEADER = "codebooks.h"
 
-# Each format's code for 0, as in kernels/formats.h.
-_LEVEL_ZEROS = {"IQ4_NL": 128, "MXFP4": 16}
-_GRID_ZEROS = {"IQ3_S": 16, "IQ3_XXS": 64, "IQ2_S": 64, "IQ2_XS": 64, "IQ2_XXS": 64, "IQ1_S": 16}
+_LEVEL_FORMATS = ("IQ4_NL", "MXFP4")
+_GRID_FORMATS = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S")
 
 
 def header() -> Path:
@@ -25,23 +24,24 @@ def header() -> Path:
 def _definitions() -> Iterator[str]:
     from gguf import quants  # slow to import
 
-    for name, zero in _LEVEL_ZEROS.items():
-        yield _levels(name, getattr(quants, name).kvalues, zero)
-    for name, zero in _GRID_ZEROS.items():
+    for name in _LEVEL_FORMATS:
+        yield _levels(name, getattr(quants, name).kvalues)
+    for name in _GRID_FORMATS:
         book = getattr(quants, name)
         book.init_grid()
         values = np.resize(book.grid_map, 8)
         if name == "IQ1_S":
-            yield _levels(name, [(values + book.delta) * 8, (values - book.delta) * 8], zero)
+            yield _levels(name, [(values + book.delta) * 8, (values - book.delta) * 8])
         else:
-            yield _levels(name, [values, -values], zero)
+            yield _levels(name, [values, -values])
         nibbles = np.searchsorted(book.grid_map, book.grid.reshape(book.grid_shape))
         weight = np.arange(nibbles.shape[1])
         entries = (nibbles << (weight % 4 * 8 + weight // 4 * 4)).sum(axis=1)
         yield f"TABLE uint32_t {name}_GRID[] = {{{','.join(map(hex, entries))}}};\n"
 
 
-def _levels(name: str, levels: ArrayLike, zero: int) -> str:
-    """Sixteen codes as two 64-bit constants, which stay in registers."""
+def _levels(name: str, levels: ArrayLike) -> str:
+    """Sixteen codes as two 64-bit constants, which stay in registers, and the code for 0: a power of two."""
+    zero = 1 << int(np.abs(levels).max()).bit_length()
     low, high = (np.ravel(levels) + zero).astype(np.uint8).view("<u8")
-    return f"#define {name}_LEVELS {low:#x}ul, {high:#x}ul\n"
+    return f"#define {name}_LEVELS {low:#x}ul, {high:#x}ul\n#define {name}_ZERO {zero}\n"

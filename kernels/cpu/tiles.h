@@ -1,0 +1,64 @@
+// Unpacked rows times a tile of tokens. Formats with the same kind of codes share these loops.
+#pragma once
+#include "dot.h"
+#include "multiply.h"
+
+// Unpacked rows, and where the lanes of their products with a tile of tokens go.
+typedef struct {
+    const ReadyGroup *groups;
+    int rows, row_groups, zero;
+    f32x8 *sums;  // [TILE, MAX_BAND]
+} Panel;
+
+INLINE void multiply_tile(const Panel *panel, int bits, bool offsets, const Input *x, int first, int tokens) {
+    const ReadyGroup *ready = panel->groups;
+    int rows = panel->rows, groups = panel->row_groups, zero = offsets ? 0 : panel->zero;
+    if (!offsets && !zero) __builtin_unreachable();
+    f32x8 *sums = panel->sums + first * MAX_BAND;
+    for (int r = 0; r < rows; r++) {
+        Floats lanes[TILE];
+        const InputGroup *inputs[TILE];
+        for (int t = 0; t < tokens; t++) lanes[t] = (Floats){0}, inputs[t] = x[first + t].groups;
+        for (int g = 0; g < groups; g++) {
+            accumulate(ready++, inputs, tokens, bits, zero, lanes);
+            for (int t = 0; t < tokens; t++) inputs[t]++;
+        }
+        for (int t = 0; t < tokens; t++) sums[t * MAX_BAND + r] = fold_lanes(lanes[t]);
+    }
+}
+
+// A constant count of tokens keeps the sums in registers.
+typedef void MultiplyTile(const Panel *panel, const Input *x, int tokens);
+
+#define TILES(name, bits, offsets)                                                  \
+    static void name(const Panel *panel, const Input *x, int tokens) {              \
+        if (tokens == TILE) return multiply_tile(panel, bits, offsets, x, 0, TILE); \
+        if (tokens & 4) multiply_tile(panel, bits, offsets, x, 0, 4);               \
+        if (tokens & 2) multiply_tile(panel, bits, offsets, x, tokens & 4, 2);      \
+        if (tokens & 1) multiply_tile(panel, bits, offsets, x, tokens - 1, 1);      \
+    }
+TILES(tile_with_offsets, 5, true)
+TILES(tile_of_5_bits, 5, false)
+TILES(tile_of_6_bits, 6, false)
+TILES(tile_of_7_bits, 7, false)
+TILES(tile_of_8_bits, 8, false)
+
+INLINE MultiplyTile *tile_for(int bits, int zero) {
+    if (!zero) return tile_with_offsets;
+    return bits <= 5 ? tile_of_5_bits : bits == 6 ? tile_of_6_bits : bits == 7 ? tile_of_7_bits : tile_of_8_bits;
+}
+
+#if FLIPPED
+TILES(tile_of_split_signs, SPLIT, false)
+#endif
+
+// For weights that several tiles will meet. May change them to suit the loop that it returns.
+INLINE MultiplyTile *prepare_for_tiles(ReadyGroup *ready, int groups, int bits, int zero) {
+#if FLIPPED
+    if (bits == 8) {
+        for (int g = 0; g < groups; g++) split_signs(&ready[g]);
+        return tile_of_split_signs;
+    }
+#endif
+    return tile_for(bits, zero);
+}
