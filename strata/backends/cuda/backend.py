@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class CudaBackend(RecordingBackend):
         self._widest = 0  # of the passes so far. It has compiled all that a narrower chunk needs.
 
     @cached_property
-    def _host_buffers(self) -> dict[str, int]:
+    def _host_buffers(self) -> dict[str, Any]:
         layout = self._store.layout
         shapes = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1])
         return {name: self._cuda.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
@@ -124,8 +124,8 @@ class CudaBackend(RecordingBackend):
         moes, schedule = [step for step in steps if isinstance(step, Experts)], self._schedule
         tiered = [step for step in moes if step.layer >= 0]
         buffers = {name: self._scratch.take(*shape) for name, shape in vram_buffers(moes).items()}
-        split = Split(self._tables.vram, self._tables.pinned, self._extents)
-        split = split._replace(**{name: buffer.address for name, buffer in buffers.items()})
+        addresses: dict[str, Any] = {name: buffer.address for name, buffer in buffers.items()}
+        split = Split(self._tables.vram, self._tables.pinned, self._extents, **addresses)
 
         way, streamed = crossing(self._store.layout, width, self._pcie_share), None
         if tiered and self._ring and way is not Crossing.SPLIT:
