@@ -5,6 +5,7 @@ To save a download, the new environment links to the libraries of this one, but 
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -66,9 +67,11 @@ def run_sweep(command: Path, folder: Path) -> None:
     folder.mkdir()
     write_gguf(folder / "tiny.gguf", metadata_of(Shape()), random_weights(Shape()), lambda name: "Q8_0")
     (folder / "prompts.yaml").write_text("- Name three rivers.\n")
+    shutil.copytree(ROOT / "examples", folder / "own")
     arguments = ["pack.path=tiny.gguf", "workload.path=prompts.yaml", "device=cpu", "memory.ram=50%", "repeats=1"]
+    arms = ["--config-dir", "own/conf", "tier=adaptive,recent"]
     environment = isolated() | {"STRATA_CACHE_DIR": "cache", "STRATA_LOCK_DIR": str(folder)}
-    subprocess.run([command, "-m", "STRATA_RAM_ADAPT=0,8", *arguments], check=True, cwd=folder, env=environment)
+    subprocess.run([command, "-m", *arms, *arguments], check=True, cwd=folder, env=environment)
     [sweep] = (path.parent for path in folder.glob("runs/*/report.html"))
     results = [json.loads(line) for line in (sweep / "results.jsonl").read_text(encoding="utf-8").splitlines()]
     if len(results) != 2 or not all(result["mlflow_run_id"] for result in results):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import gc
 import io
 import logging
 import os
@@ -46,6 +47,7 @@ def run_command(command: Callable[[], int]) -> NoReturn:
             signal.signal(number, signal.default_int_handler)
         status = command()
         sys.stdout.flush()
+        gc.freeze()  # or the exit walks all of MLflow's objects
         sys.exit(status)
     except (StrataError, OSError) as error:
         sys.exit(f"error: {error}")
@@ -78,12 +80,15 @@ def _interrupts() -> list[signal.Signals]:
 class _Outlet(io.FileIO):
     """Drops what nobody can read any more: a closed pipe or terminal must not cost a sweep its results."""
 
+    _is_lost = False
+
     def write(self, data: Any) -> int:
         try:
-            return super().write(data)
+            return len(data) if self._is_lost else super().write(data)
         except OSError as error:
+            self._is_lost = True  # or Python's last flush would fail again, with a traceback
             if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
+                raise StrataError(f"Cannot write the output: {error.strerror}. Send it elsewhere.") from error
             return len(data)
 
 

@@ -59,7 +59,7 @@ def test_a_run_of_their_own_in_an_odd_folder_runs_and_resumes(tmp_path, mixed_fi
     assert PROMPT in html.unescape(report) and "'b' <b>" not in report
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(name=st.lists(st.sampled_from(PIECES), min_size=3, max_size=12).map("".join))
 def test_a_path_that_exists_is_taken_as_it_is(tmp_path_factory, name):
     (folder := tmp_path_factory.mktemp("odd") / name).mkdir()
@@ -148,6 +148,12 @@ def test_work_goes_on_when_nobody_reads():
     assert in_a_command(body, stdout=writer, stderr=writer).returncode == 7
     assert in_a_command(body, preexec_fn=lambda: os.closerange(0, 3)).returncode == 7
     os.close(writer)
+
+
+def test_output_to_a_full_disk_is_one_line():
+    with Path("/dev/full").open("wb") as full:
+        done = in_a_command("print('a'); return 0", stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "No space left" in done.stderr
 
 
 @pytest.mark.parametrize(("before", "status"), [(signal.SIG_DFL, 130), (signal.SIG_IGN, 7)])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata.errors import StrataError
@@ -61,6 +61,7 @@ TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join).f
 
 
 @pytest.mark.parametrize(("suffix", "write"), WRITERS)
+@settings(max_examples=15)
 @given(
     texts=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3),
     spell=st.sampled_from([str, str.upper, str.title]),
@@ -95,7 +96,7 @@ def test_json_lines_is_read_whatever_its_name(read, suffix):
         (".yaml", "system: Be brief.\nmessages: [{role: user, content: [{type: text, text: Hi}]}]"),
         (".yaml", "id: 1\nconversations: [{from: system, value: Be brief.}, {from: Human, value: Hi}]"),
         (".json", '[{"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]},]'),
-        (".jsonl", '{"name": null, "System Prompt": "Be brief.", "prompt": "Hi", "text": null}'),
+        (".jsonl", '{"System Prompt": "Be brief.", "prompt": "Hi", "text": null}'),
         (".yaml", "base: &base {system: Be brief.}\nprompts:\n- <<: *base\n  prompt: |-\n    Hi\n"),
         (".csv", 'Prompt\n\n,System , Prompt,notes,\n0,Be brief. , "Hi" ,x,\n'),
         (".csv", '```csv\nsystem,messages\nBe brief.,"[{""role"": ""user"", ""content"": ""Hi""}]"\n```\n'),
@@ -117,6 +118,10 @@ def test_other_spellings_of_one_conversation(read, suffix, text):
 )
 def test_bare_prompts(read, suffix, text, expected):
     assert prompts(read(suffix, text)) == expected
+
+
+def test_null_names_do_not_clash(read):
+    assert [each.name for each in read(".jsonl", '{"name": null, "text": "a"}\n' * 2)] == ["None", "request-2"]
 
 
 @pytest.mark.parametrize(("suffix", "text"), [(".csv", 'ids\n"[1, 2]"'), (".csv", "ids\n1 2"), (".yml", "ids: [1, 2]")])

@@ -63,7 +63,9 @@ def read_requests(workload: dict[str, Any]) -> list[Request]:
         try:
             fields = fields_of(entry)
             _refuse_misspelt_system(fields.keys() - KEYS - unused)
-            request = _request(fields, f"request-{len(requests) + 1}")
+            # Released sweeps have recorded a null name as "None".
+            is_none = isinstance(entry, dict) and entry.get("name", "") is None and "None" not in requests
+            request = _request(fields, "None" if is_none else f"request-{len(requests) + 1}")
         except (ValueError, RecursionError) as error:
             raise StrataError(f"{where}: {error}.") from error
         if request.name in requests:
