@@ -28,7 +28,7 @@ INLINE Words pair_at(Words bytes, Words index) { return choose(bytes, pair(index
 // in the `bytes` (4 or 8) that each half has at p.
 INLINE Words top_bits(const uint8_t *p, int bytes, int half, Words first, Words second, int bits) {
 #if LANES == 16
-    Words tops = bytes == 4 ? (Words)_mm512_set1_epi64((int64_t)load_u64(p, 1)) : load(p, 8, 8, half);
+    Words tops = bytes == 4 ? each_64(load_u64(p, 1)) : load(p, 8, 8, half);
     Words positions = (pair(first, second) + (bytes == 4) * 0x00200020 * halves(half)) << 8;
     Words fields = (Words)_mm512_multishift_epi64_epi8((Raw)positions, (Raw)tops);
 #else

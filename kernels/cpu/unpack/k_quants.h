@@ -34,17 +34,17 @@ INLINE WeightGroup unpack_Q3_K(const uint8_t *block, int half, const Indices *in
     return w;
 }
 
-INLINE Floats six_bit_lanes(const uint8_t *block, int kind, int half) {
-    __m256i first = _mm256_set1_epi32(six_bit_factors(block, kind, 0)), second = _mm256_set1_epi32(six_bit_factors(block, kind, 1));
-    return to_floats(byte_at(by_half(first, second, half), PART));
+INLINE Floats six_bit_parts(const uint8_t *block, int kind) {
+    uint64_t bytes = join(six_bit_factors(block, kind, 0), six_bit_factors(block, kind, 1));
+    return to_floats(byte_at(each_64(bytes), BLOCK_PART));
 }
 
 // Q4_K, or the low four bits of Q5_K.
 INLINE WeightGroup unpack_four_bit_plane(const uint8_t *block, int offset, int half) {
     WeightGroup w = paired_words(block + offset, half);
     for (int j = 0; j < 4; j++) w.codes[j] = w.codes[j] >> PART % 2 * 4 & 0x0f0f0f0f;
-    w.scales = splat_half(block) * six_bit_lanes(block, 0, half);
-    w.offsets = -splat_half(block + 2) * six_bit_lanes(block, 1, half);
+    w.scales = own_parts(splat_half(block) * six_bit_parts(block, 0), half);
+    w.offsets = own_parts(-splat_half(block + 2) * six_bit_parts(block, 1), half);
     return w;
 }
 

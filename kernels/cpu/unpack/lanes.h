@@ -17,6 +17,7 @@
 #define PLACE (2 * PART + SIDE)  // of each lane among its half's eight, in the row's order
 
 INLINE Words each(uint32_t word) { return (Words){0} + word; }
+INLINE Words each_64(uint64_t bits) { return (Words)((Raw){0} + (long long)bits); }
 
 // Each byte of `indices` chooses among the 16 on its side of `bytes`, or with its top bit gives 0.
 INLINE Words choose(Words bytes, Words indices) { return (Words)MM(shuffle_epi8)((Raw)bytes, (Raw)indices); }
@@ -39,6 +40,8 @@ INLINE __m256i repeated(const uint8_t *p, int bytes) {
 // field_at:  from a word for each half at p, the bits from `position` on. Only a field that ends within a byte of it is sure.
 // word_at:   chooses among the eight words of each half
 // level_at:  chooses among sixteen levels by the low nibble of each byte
+// own_parts: each lane's value, from one for each of a block's eight parts, which BLOCK_PART numbers.
+//            Work on that vector is done once for both halves.
 // BLEND:     b in those of each half's lanes whose bits are set, or else a
 
 #if LANES == 16
@@ -57,13 +60,15 @@ INLINE Words choose_in(const uint8_t *p, int half, Words indices) {
 }
 
 INLINE Words field_at(const uint8_t *p, int half, Words position) {
-    return (Words)_mm512_multishift_epi64_epi8((Raw)(position + 32 * halves(0)), _mm512_set1_epi64((int64_t)load_u64(p, 1)));
+    return (Words)_mm512_multishift_epi64_epi8((Raw)(position + 32 * halves(0)), (Raw)each_64(load_u64(p, 1)));
 }
 
 INLINE Words word_at(Words words, Words index) { return (Words)_mm512_permutexvar_epi32((Raw)(index + 8 * halves(0)), (Raw)words); }
 INLINE Words level_at(Words levels, Words nibbles) { return (Words)_mm512_permutexvar_epi8((Raw)nibbles, (Raw)levels); }
 INLINE Floats splat_float(float value) { return _mm512_set1_ps(value); }
 INLINE Floats splat_half(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_set1_epi16((short)load_u16(p))); }
+INLINE Floats own_parts(Floats parts, int half) { return parts; }
+#define BLOCK_PART (PART + 4 * halves(0))
 #define BLEND(a, b, bits) ((Words)_mm512_mask_blend_epi32((bits) * 0x0101, (Raw)(a), (Raw)(b)))
 
 #else
@@ -77,6 +82,8 @@ INLINE Words word_at(Words words, Words index) { return (Words)_mm256_permutevar
 INLINE Words level_at(Words levels, Words nibbles) { return choose(levels, nibbles & 0x0f0f0f0f); }
 INLINE Floats splat_float(float value) { return splat(value); }
 INLINE Floats splat_half(const uint8_t *p) { return _mm256_cvtph_ps(_mm_set1_epi16((short)load_u16(p))); }
+INLINE Floats own_parts(Floats parts, int half) { return half ? _mm256_permute2f128_ps(parts, parts, 0x11) : _mm256_permute2f128_ps(parts, parts, 0); }
+#define BLOCK_PART (PART + 4 * SIDE)
 #define BLEND(a, b, bits) ((Words)_mm256_blend_epi32((Raw)(a), (Raw)(b), bits))
 
 #endif

@@ -112,9 +112,8 @@ INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, const Indices 
 
 INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, const Indices *indices) {
     WeightGroup w = unpack_levels(levels(IQ4_NL_LEVELS) ^ FLIPPED, block + 8, 16, half);
-    Words part = PART + 4 * halves(half);
-    Words low = load(block + 4, 4, 0, half) >> 4 * part & 15, top = load(block, 4, 0, half) >> (12 + 2 * part) & 0x30;
-    w.scales = splat_half(block) * to_floats((low | top) - 32);
+    Words low = load(block + 4, 4, 0, half) >> 4 * BLOCK_PART & 15, top = load(block, 4, 0, half) >> (12 + 2 * BLOCK_PART) & 0x30;
+    w.scales = own_parts(splat_half(block) * to_floats((low | top) - 32), half);
     return w;
 }
 
