@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from strata.backends import native
 from strata.backends.host import Host
-from strata.backends.memory import address_of
+from strata.backends.memory import Memory, address_of
 from strata.backends.native import supported_simd
 from strata.backends.pool_rate import pool_bytes_per_s
 from strata.backends.steps import Matmul, Matrix
@@ -58,3 +60,11 @@ def test_no_kernel_reads_past_the_end_of_a_matrix(simd):
             weights = Matrix(end - 16 * format.bytes_of(cols), format.id, 16, cols, format.bytes_of(cols))
             host.replay(host.calls([Matmul.of([(weights, address_of(y))], address_of(x), tokens)]))
             assert np.isfinite(y).all()
+
+
+@given(st.lists(st.integers(1, 2 << 20), max_size=80))
+def test_small_blocks_are_aligned_and_apart(sizes):
+    with closing(Memory()) as memory:
+        blocks = sorted((memory.allocate_vram(size), size) for size in sizes)
+    assert all(address % mmap.PAGESIZE == 0 for address, _ in blocks)
+    assert all(address + size <= after for (address, size), (after, _) in itertools.pairwise(blocks))

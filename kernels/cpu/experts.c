@@ -17,6 +17,7 @@ typedef struct {
     const Experts *step;
     const Task *tasks;
     Inputs x, hidden;  // by token, and by entry
+    int band_rows, bands;  // of each task's matrix, in the loop that is running
 } Work;
 
 // A band of rows of one task's matrix.
@@ -26,15 +27,29 @@ typedef struct {
 } Band;
 
 static Band band_of(const Work *work, int part, int job) {
-    const Matrix *m = &work->step->parts[part];
-    int rows = band_rows(m, work->step->tokens), bands = ceil_div(m->rows, rows), row = job % bands * rows;
-    return (Band){&work->tasks[job / bands], row, min(rows, m->rows - row)};
+    int row = job % work->bands * work->band_rows;
+    return (Band){&work->tasks[job / work->bands], row, min(work->band_rows, work->step->parts[part].rows - row)};
 }
 
 static Matrix matrix_of(const Work *work, const Task *task, int part) {
     Matrix m = work->step->parts[part];
     m.data = task->parts[part];
     return m;
+}
+
+// In the form that `down` reads.
+static void keep_hidden(const Work *work, int entry, Band band, const float *values) {
+    Input hidden = input_of(&work->hidden, entry);
+    if (is_block_format(work->step->parts[DOWN].format))
+        quantize(values, (InputGroup *)hidden.groups, band.row, band.row + band.rows, work->hidden.cols);
+    else
+        memcpy((float *)hidden.values + band.row, values, band.rows * sizeof *values);
+}
+
+// A prompt's entries lie far apart.
+static void prefetch_hidden(const Work *work, int entry, Band band) {
+    const char *group = (const char *)(input_of(&work->hidden, entry).groups + band.row / GROUP);
+    for (size_t line = 0; line < sizeof(InputGroup); line += CACHE_LINE) __builtin_prefetch(group + line, 1);
 }
 
 static void gate_and_up(const void *args, int job, int end) {
@@ -45,18 +60,17 @@ static void gate_and_up(const void *args, int job, int end) {
         const int32_t *entries = band.task->entries + first;
         int count = min(batch, band.task->count - first);
         Input x[MAX_BATCH];
-        float gate_rows[MAX_BATCH][MAX_BAND], *gates[MAX_BATCH], *hidden[MAX_BATCH];
+        float results[2][MAX_BATCH][MAX_BAND], *gates[MAX_BATCH], *ups[MAX_BATCH];
         for (int t = 0; t < count; t++) {
             x[t] = input_of(&work->x, entries[t] / work->step->used);
-            gates[t] = gate_rows[t];
-            hidden[t] = (float *)input_of(&work->hidden, entries[t]).values + band.row;
+            gates[t] = results[0][t], ups[t] = results[1][t];
         }
         multiply(&gate, band.row, band.rows, x, gates, count);
-        multiply(&up, band.row, band.rows, x, hidden, count);
+        multiply(&up, band.row, band.rows, x, ups, count);
         for (int t = 0; t < count; t++) {
-            for (int i = 0; i < band.rows; i += 8) store8(hidden[t] + i, silu8(load8(gates[t] + i)) * load8(hidden[t] + i));
-            if (is_block_format(work->step->parts[DOWN].format))
-                quantize_token(&work->hidden, entries[t], band.row, band.row + band.rows);
+            for (int i = 0; i < band.rows; i += 8) store8(ups[t] + i, silu8(load8(gates[t] + i)) * load8(ups[t] + i));
+            prefetch_hidden(work, entries[min(t + 2, count - 1)], band);
+            keep_hidden(work, entries[t], band, ups[t]);
         }
     }
 }
@@ -78,12 +92,19 @@ static void down(const void *args, int job, int end) {
     }
 }
 
+static void for_each_band(Host *host, Work *work, Job *job, int part, int tasks) {
+    int rows = work->step->parts[part].rows;
+    work->band_rows = band_rows(host, tasks * rows, work->step->tokens);
+    work->bands = ceil_div(rows, work->band_rows);
+    pool_for(host->pool, job, work, tasks * work->bands, 1);
+}
+
 static void compute(Host *host, Work *work, const Task *tasks, int count) {
     if (!count) return;
     int64_t start = now_ns();
     work->tasks = tasks;
-    pool_for(host->pool, gate_and_up, work, count * bands_of(&work->step->parts[GATE], work->step->tokens), 1);
-    pool_for(host->pool, down, work, count * bands_of(&work->step->parts[DOWN], work->step->tokens), 1);
+    for_each_band(host, work, gate_and_up, GATE, count);
+    for_each_band(host, work, down, DOWN, count);
     host->timers->cpu_expert += now_ns() - start;
 }
 

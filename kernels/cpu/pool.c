@@ -130,3 +130,5 @@ void pool_close(Pool *pool) {
     pthread_mutex_destroy(&pool->lock);
     free(pool);
 }
+
+int pool_threads(const Pool *pool) { return pool->threads; }

@@ -6,6 +6,7 @@ typedef void Job(const void *args, int begin, int end);
 
 Pool *pool_open(int threads);  // NULL if the threads cannot be started
 void pool_close(Pool *pool);
+int pool_threads(const Pool *pool);
 
 // Runs `job` exactly once on each slice of `grain` items of [0, count), and returns when all are done.
 void pool_for(Pool *pool, Job *job, const void *args, int count, int grain);

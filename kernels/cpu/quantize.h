@@ -44,10 +44,10 @@ INLINE void quantize_lane(const float *x, InputGroup *group, int lane) {
     ((int32_t *)&group->bias)[lane] = -128 * sum;
 }
 
-// Quantises x[begin..end) into its lanes of `groups`. The slice that ends the row clears the lanes after it.
+// Quantises x, which is columns [begin, end) of a row, into its lanes of `groups`. The slice that ends the row clears the lanes after it.
 static inline void quantize(const float *x, InputGroup *groups, unsigned begin, unsigned end, unsigned cols) {
     static const float zeros[LANE];
     if (end == cols) end = ceil_div(cols, GROUP) * GROUP;
     for (unsigned column = begin; column < end; column += LANE)
-        quantize_lane(column < cols ? x + column : zeros, &groups[column / GROUP], lane_of(column));
+        quantize_lane(column < cols ? x + (column - begin) : zeros, &groups[column / GROUP], lane_of(column));
 }

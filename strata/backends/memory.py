@@ -12,6 +12,7 @@ from strata.errors import StrataError
 from strata.pack.tensor import Tensor
 
 _HUGE_PAGE = 2 << 20
+_SLAB = 16 * _HUGE_PAGE
 
 
 def address_of(array: NDArray[np.generic]) -> int:
@@ -29,6 +30,7 @@ class Memory:
     def __init__(self) -> None:
         self.pinned_bytes = 0
         self._mappings: list[NDArray[np.uint8]] = []
+        self._slab_rest = range(0)
 
     def allocate_ram(self, count: int) -> int:
         """Page-aligned host memory for expert slots."""
@@ -44,7 +46,15 @@ class Memory:
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
         """Memory where the backend computes. Of a `sparse` block, most may never be touched."""
-        return self._map(count, huge_pages=not sparse)
+        if sparse or count >= _HUGE_PAGE:
+            return self._map(count, huge_pages=not sparse)
+        # Small blocks get huge pages by sharing them.
+        if count >= len(self._slab_rest):
+            start = self._map(_SLAB, huge_pages=True)
+            self._slab_rest = range(start, start + _SLAB)
+        address = self._slab_rest.start
+        self._slab_rest = self._slab_rest[-(-count // mmap.PAGESIZE) * mmap.PAGESIZE :]
+        return address
 
     def copy(self, target: int, source: int, count: int) -> None:
         """Between any two kinds of memory. The bytes have landed on return. Safe on any thread."""
@@ -66,6 +76,7 @@ class Memory:
 
     def close(self) -> None:
         self._mappings.clear()
+        self._slab_rest = range(0)
 
     def _map(self, count: int, huge_pages: bool) -> int:
         # Huge pages speed up first touches, direct reads and streaming, but only aligned ranges get them.
