@@ -64,9 +64,11 @@ def sanitized(sanitizer, *arguments, **options):
 
 def fence_buffers(short_by=0):
     """The sanitizer guards only what malloc gives, so each buffer becomes a block of exactly its size."""
-    libc, close = ctypes.CDLL(None), Memory.close
+    libc, close, unfenced = ctypes.CDLL(None), Memory.close, Memory.allocate_ram
 
     def allocate(memory, count, *_, **__):
+        if count > 256 << 20:  # only the fill's trial of the address space, which it neither touches nor closes
+            return unfenced(memory, count)
         address = ctypes.c_void_p()
         assert libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(4096), ctypes.c_size_t(count)) == 0
         vars(memory).setdefault("fenced", []).append(address)
