@@ -30,7 +30,7 @@ def expert_bytes_per_s(host: Host, weights: int, name: str, tokens: int, options
     shapes = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
     ends = np.cumsum([0, *(shape.rows * shape.row_bytes for shape in shapes)]).tolist()
     layers = min(1024, (options.mib << 20) // ends[-1]) // options.experts
-    count = layers * options.experts
+    count: int = layers * options.experts
     parts = tuple(shape._replace(data=weights + count * end) for shape, end in zip(shapes, ends, strict=False))
 
     random = np.random.default_rng(0)

@@ -1,8 +1,9 @@
-// `multiply` for the block formats. One token meets each group as it is unpacked; more meet whole unpacked rows.
+// `multiply` for the block formats. One tile of tokens meets each group as it is unpacked; more meet whole unpacked rows.
 #include "tiles.h"
 #include "unpack.h"
 
-enum { PANEL_GROUPS = 512, INDEXED_AHEAD = 32 };  // a panel fits the second-level cache
+enum { INDEXED_AHEAD = 32 };
+enum { PANEL_GROUPS = 512 };  // to fit the second-level cache
 
 // Where a row ends inside a group, the inputs are zero, and the blocks that follow are read as filling.
 typedef struct {
@@ -11,12 +12,12 @@ typedef struct {
     int count, groups;
 } Rows;
 
-// Unpacks a row into `ready`, or with none, returns the lanes of its product with x.
+// Adds a row's products to each token's `sums`, or with no tokens, unpacks it into `ready`.
 // A stride is a group or a block, whichever is longer.
-INLINE Floats pass_over_row(int format, Unpack *unpack, Layout layout, const uint8_t *block, int groups, const InputGroup *x, ReadyGroup *ready) {
+INLINE void pass_over_row(int format, Unpack *unpack, Layout layout, const uint8_t *block, int groups, const Input *x, int tokens,
+                          Floats *sums, ReadyGroup *ready) {
     int per_stride = max(1, layout.block / GROUP), stride_bytes = per_stride * GROUP / layout.block * layout.block_bytes;
     int ahead = has_indices(format) ? INDEXED_AHEAD : groups;
-    Floats sums = {0};
     for (int first = 0; first < groups; first += ahead) {
         Indices indices[INDEXED_AHEAD];
         int count = min(ahead, groups - first);
@@ -27,36 +28,45 @@ INLINE Floats pass_over_row(int format, Unpack *unpack, Layout layout, const uin
 #pragma GCC unroll 2
             for (int half = 0; half < per_stride; half++) {
                 ReadyGroup own;
-                make_ready(x ? &own : ready++, unpack(block, half, has_indices(format) ? &indices[g + half] : NULL), layout.zero);
-                if (x) accumulate(&own, &x, 1, layout.bits, layout.zero, &sums), x++;
+                make_ready(tokens ? &own : ready++, unpack(block, half, has_indices(format) ? &indices[g + half] : NULL), layout.zero);
+                for (int t = 0; t < tokens; t++) {
+                    const InputGroup *input = x[t].groups + first + g + half;
+                    accumulate(&own, &input, 1, layout.bits, layout.zero, &sums[t]);
+                }
             }
         }
     }
-    return sums;
 }
 
-INLINE void multiply_one(int format, Unpack *unpack, Layout layout, Rows rows, const InputGroup *x, f32x8 *sums) {
-    for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes)
-        sums[r] = fold_lanes(pass_over_row(format, unpack, layout, rows.first, rows.groups, x, NULL));
+// sums: [tokens, MAX_BAND]
+INLINE void multiply_few(int format, Unpack *unpack, Layout layout, Rows rows, const Input *x, int tokens, f32x8 *sums) {
+    if (tokens < 1 || tokens > TILE) __builtin_unreachable();
+    for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes) {
+        Floats lanes[TILE];
+        for (int t = 0; t < TILE; t++) lanes[t] = (Floats){0};
+        pass_over_row(format, unpack, layout, rows.first, rows.groups, x, tokens, lanes, NULL);
+        for (int t = 0; t < tokens; t++) sums[t * MAX_BAND + r] = fold_lanes(lanes[t]);
+    }
 }
 
 typedef struct {
-    void (*multiply_one)(Rows rows, const InputGroup *x, f32x8 *sums);
+    void (*multiply_few)(Rows rows, const Input *x, int tokens, f32x8 *sums);
     void (*unpack_row)(const uint8_t *row, int groups, ReadyGroup *ready);
     Layout layout;
 } Kernels;
 
-#define X(name, id, ...)                                                                                    \
-    static __attribute__((nonnull)) void multiply_one_##name(Rows rows, const InputGroup *x, f32x8 *sums) { \
-        multiply_one(id, unpack_##name, (Layout){__VA_ARGS__}, rows, x, sums);                              \
-    }                                                                                                       \
-    static void unpack_row_##name(const uint8_t *row, int groups, ReadyGroup *ready) {                      \
-        pass_over_row(id, unpack_##name, (Layout){__VA_ARGS__}, row, groups, NULL, ready);                  \
+#define X(name, id, ...)                                                                            \
+    static void multiply_few_##name(Rows rows, const Input *x, int tokens, f32x8 *sums) {           \
+        if (tokens == 1) multiply_few(id, unpack_##name, (Layout){__VA_ARGS__}, rows, x, 1, sums);  \
+        else multiply_few(id, unpack_##name, (Layout){__VA_ARGS__}, rows, x, tokens, sums);         \
+    }                                                                                               \
+    static void unpack_row_##name(const uint8_t *row, int groups, ReadyGroup *ready) {              \
+        pass_over_row(id, unpack_##name, (Layout){__VA_ARGS__}, row, groups, NULL, 0, NULL, ready); \
     }
 BLOCK_FORMATS(X)
 #undef X
 
-#define X(name, id, ...) [id] = {multiply_one_##name, unpack_row_##name, {__VA_ARGS__}},
+#define X(name, id, ...) [id] = {multiply_few_##name, unpack_row_##name, {__VA_ARGS__}},
 static const Kernels KERNELS[] = {BLOCK_FORMATS(X)};
 #undef X
 
@@ -66,20 +76,8 @@ INLINE void store_sums(float *y, const f32x8 *lanes, int count) {
     for (; r < count; r++) y[r] = sum8(lanes[r]);
 }
 
-// Takes each row as it is unpacked, so that reading never pauses for long.
-static void multiply_window(const Kernels *kernels, Rows rows, const Input *x, float *const *y, int column, int tokens) {
-    MultiplyTile *tile = tile_for(kernels->layout.bits, kernels->layout.zero);
-    ReadyGroup ready[PANEL_GROUPS];
-    f32x8 sums[TILE * MAX_BAND];
-    for (int r = 0; r < rows.count; r++) {
-        kernels->unpack_row(rows.first + r * rows.row_bytes, rows.groups, ready);
-        tile(&(Panel){ready, 1, rows.groups, kernels->layout.zero, sums + r}, x, tokens);
-    }
-    for (int t = 0; t < tokens; t++) store_sums(y[t] + column, sums + t * MAX_BAND, rows.count);
-}
-
 // Unpacks a panel of rows once, and passes every tile of tokens over it.
-static void multiply_prompt(const Kernels *kernels, Rows rows, const Input *x, float *const *y, int column, int tokens) {
+static void multiply_many(const Kernels *kernels, Rows rows, const Input *x, float *const *y, int column, int tokens) {
     ReadyGroup ready[PANEL_GROUPS];
     f32x8 sums[TILE * MAX_BAND];
     int fitting = PANEL_GROUPS / rows.groups, panel_rows = fitting < 8 ? fitting : fitting / 8 * 8;
@@ -98,12 +96,12 @@ static void multiply_prompt(const Kernels *kernels, Rows rows, const Input *x, f
 }
 
 static void multiply_rows(const Kernels *kernels, Rows rows, const Input *x, float *const *y, int column, int tokens) {
-    if (tokens > 1 && rows.groups <= PANEL_GROUPS)
-        return (tokens <= TILE ? multiply_window : multiply_prompt)(kernels, rows, x, y, column, tokens);
-    for (int t = 0; t < tokens; t++) {
-        f32x8 sums[MAX_BAND];
-        kernels->multiply_one(rows, x[t].groups, sums);
-        store_sums(y[t] + column, sums, rows.count);
+    if (tokens > TILE && rows.groups <= PANEL_GROUPS) return multiply_many(kernels, rows, x, y, column, tokens);
+    for (int first = 0; first < tokens; first += TILE) {
+        f32x8 sums[TILE * MAX_BAND];
+        int count = min(TILE, tokens - first);
+        kernels->multiply_few(rows, x + first, count, sums);
+        for (int t = 0; t < count; t++) store_sums(y[first + t] + column, sums + t * MAX_BAND, rows.count);
     }
 }
 

@@ -41,24 +41,13 @@ TILES(tile_with_offsets, 5, true)
 TILES(tile_of_5_bits, 5, false)
 TILES(tile_of_6_bits, 6, false)
 TILES(tile_of_7_bits, 7, false)
-TILES(tile_of_8_bits, 8, false)
+TILES(tile_of_8_bits, FLIPPED ? SPLIT : 8, false)
 
-INLINE MultiplyTile *tile_for(int bits, int zero) {
-    if (!zero) return tile_with_offsets;
-    return bits <= 5 ? tile_of_5_bits : bits == 6 ? tile_of_6_bits : bits == 7 ? tile_of_7_bits : tile_of_8_bits;
-}
-
-#if FLIPPED
-TILES(tile_of_split_signs, SPLIT, false)
-#endif
-
-// For weights that several tiles will meet. May change them to suit the loop that it returns.
+// May change the weights to suit the loop that it returns.
 INLINE MultiplyTile *prepare_for_tiles(ReadyGroup *ready, int groups, int bits, int zero) {
 #if FLIPPED
-    if (bits == 8) {
-        for (int g = 0; g < groups; g++) split_signs(&ready[g]);
-        return tile_of_split_signs;
-    }
+    for (int g = 0; bits == 8 && g < groups; g++) split_signs(&ready[g]);
 #endif
-    return tile_for(bits, zero);
+    if (!zero) return tile_with_offsets;
+    return bits <= 5 ? tile_of_5_bits : bits == 6 ? tile_of_6_bits : bits == 7 ? tile_of_7_bits : tile_of_8_bits;
 }

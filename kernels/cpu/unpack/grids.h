@@ -14,7 +14,11 @@ INLINE Words gather(const uint32_t *grid, const Words *pairs, int second) {
 #else
     // Plain loads, because the gather instruction is slow on many processors that stop at AVX2.
     uint32_t e[8];
-    for (int lane = 0; lane < 8; lane++) e[lane] = grid[load_u16((const uint8_t *)pairs + 4 * lane + 2 * second)];
+    for (int lane = 0; lane < 8; lane++) {
+        uint32_t both = load_u32((const uint8_t *)pairs + 4 * lane);
+        __asm__("" : "+r"(both));  // one load for the two indices: loads are the limit here
+        e[lane] = grid[second ? both >> 16 : both & 0xffff];
+    }
     return (Words){e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7]};
 #endif
 }

@@ -34,10 +34,9 @@ INLINE __m256i repeated(const uint8_t *p, int bytes) {
 }
 
 // halves:    each lane's half
-// by_half:   `first` in the first half, and `second` in the second
 // load:      in each half, `bytes` over and over. The second half's lie `step` after the first's.
 // choose_in: choose, from 16 bytes for each half at p. No index has its top bit set.
-// field_at:  from a word for each half at p, the bits from `position` on. Only a field that ends within a byte of it is sure.
+// field_at:  from a word for each half at p, the bits from `position` on. Only the low 8 are sure.
 // word_at:   chooses among the eight words of each half
 // level_at:  chooses among sixteen levels by the low nibble of each byte
 // own_parts: each lane's value, from one for each of a block's eight parts, which BLOCK_PART numbers.
@@ -47,12 +46,11 @@ INLINE __m256i repeated(const uint8_t *p, int bytes) {
 #if LANES == 16
 
 INLINE Words halves(int half) { return (Words){0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1}; }
-INLINE Words by_half(__m256i first, __m256i second, int half) { return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1); }
 
 INLINE Words load(const uint8_t *p, int bytes, int step, int half) {
     if (bytes == 32 && step == 32) return (Words)_mm512_loadu_si512(p);
     if (bytes == 4 && !step) return each(load_u32(p));
-    return by_half(repeated(p, bytes), repeated(p + step, bytes), half);
+    return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(repeated(p, bytes)), repeated(p + step, bytes), 1);
 }
 
 INLINE Words choose_in(const uint8_t *p, int half, Words indices) {
@@ -74,7 +72,6 @@ INLINE Floats own_parts(Floats parts, int half) { return parts; }
 #else
 
 INLINE Words halves(int half) { return each(half); }
-INLINE Words by_half(__m256i first, __m256i second, int half) { return (Words)(half ? second : first); }
 INLINE Words load(const uint8_t *p, int bytes, int step, int half) { return (Words)repeated(p + step * half, bytes); }
 INLINE Words choose_in(const uint8_t *p, int half, Words indices) { return choose(load(p, 16, 16, half), indices); }
 INLINE Words field_at(const uint8_t *p, int half, Words position) { return load(p, 4, 4, half) >> position; }
