@@ -13,7 +13,6 @@ from strata.backends.cuda.crossing import Crossing, crossing
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
-from strata.policies.lookahead import Always, Never
 from strata.policies.placement import Adaptive
 from tests.models import (
     CUDA,
@@ -91,22 +90,6 @@ def test_the_vram_cache_follows_its_rule(tmp_path):
                 own_heat[ids] += 1
                 hits += len(ids) - len(missed)
         assert engine.counters()["cache_entries"] == hits > 0
-
-
-@pytest.mark.parametrize("width", [1, 3])
-def test_lookahead_fills_the_vram_cache_ahead(tmp_path, width):
-    path, crossed = (
-        tiny_model(tmp_path / "model.gguf", {"blk.1.ffn_up": "F16", "": "Q8_0"}, replace(TINY, experts=96)),
-        [],
-    )
-    with open_engine(path, CUDA) as all_in_vram:
-        expected = forced_logits(all_in_vram, IDS, 8, width)
-    for lookahead in (Never(), Always()):
-        with open_engine(path, replace(CUDA, pcie_share=1.0, vram_cache=1.0), "30%", lookahead=lookahead) as engine:
-            np.testing.assert_array_equal(forced_logits(engine, IDS, 8, width), expected)
-            crossed.append(engine.counters())
-    assert crossed[0]["cache_copies_ahead"] == 0 < crossed[1]["cache_copies_ahead"]
-    assert crossed[1]["pcie_entries"] < crossed[0]["pcie_entries"]
 
 
 def test_granite_shape_on_three_tiers_matches_reference(tmp_path):

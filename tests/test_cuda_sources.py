@@ -95,7 +95,7 @@ def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
     words[steps.Select] += 4
-    words[Split] += 2 * (len(Cache._fields) - 1)
+    words[Split] += len(Cache._fields) - 1
     words[steps.Attention] += 4 + len(steps.KvCache._fields) - 1
     words[steps.Experts] += 4 * matrix - 1  # the parts, and the router ahead
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}

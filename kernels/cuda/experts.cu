@@ -14,8 +14,6 @@ INLINE void store(float *y, int rows, const int32_t *entries, int count, float v
 KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.count) return;
-    prefetch_rows(task.parts[GATE], s.parts[GATE], first_row());
-    prefetch_rows(task.parts[UP], s.parts[UP], first_row());
     prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
     for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
@@ -29,7 +27,6 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskL
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.count) return;
-    prefetch_rows(task.parts[DOWN], s.parts[DOWN], first_row());
     prepare_formats<DOWN_WEIGHTS>();
     for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };

@@ -31,45 +31,6 @@ KERNEL copy_guests(Experts s, Split split) {
         if (guests[i].source) copy_slot(guests[i].slot, guests[i].source, guests[i].bytes);
 }
 
-INLINE unsigned long long key_of(uint32_t merit, int index) { return (unsigned long long)merit << 32 | index; }
-
-// One warp. Gives the best-ranked prediction that would miss the next layer's cache the slot of its coldest tenant.
-// Only one: the link is idle for just as long as the GPU takes to reach that layer.
-KERNEL foresee(Experts s, Split split) {
-    __shared__ bool is_tenant[MAX_EXPERTS], is_predicted[MAX_EXPERTS];
-    const Cache &cache = split.next_cache;
-    const uint8_t *const *pinned = split.pinned + (s.layer + 1) * s.experts;
-    for (int id = lane_id(); id < s.experts; id += WARP) is_tenant[id] = is_predicted[id] = false;
-    __syncthreads();
-    for (int slot = lane_id(); slot < cache.count; slot += WARP)
-        if (cache.tenants[slot] >= 0) is_tenant[cache.tenants[slot]] = true;
-    __syncthreads();
-
-    // Keys order the candidates, and end in the id or the slot. 0 is none.
-    unsigned long long newcomer = 0, victim = 0;
-    for (int entry = lane_id(), used = s.used; entry < s.tokens * used; entry += WARP) {
-        int id = s.ahead.ids[entry];
-        is_predicted[id] = true;
-        if (!is_tenant[id] && pinned[id] > PAGEABLE) newcomer = max(newcomer, key_of(~(entry % used * MAX_WINDOW + entry / used), id));
-    }
-    __syncthreads();
-    for (int slot = lane_id(); slot < cache.count; slot += WARP) {
-        int id = cache.tenants[slot];
-        if (id < 0 || !is_predicted[id]) victim = max(victim, key_of(id < 0 ? ~0u : ~__float_as_uint(cache.heat[id]) - 1, slot));
-    }
-    newcomer = warp_max(newcomer), victim = warp_max(victim);
-    if (lane_id()) return;
-    split.foreseen->pinned = newcomer && victim ? pinned[(int)newcomer] : 0;
-    if (!newcomer || !victim) return;
-    split.foreseen->landing = cache.slots + (int)victim * cache.slot_bytes;
-    cache.tenants[(int)victim] = (int)newcomer;
-    split.served->copied_ahead++;
-}
-
-KERNEL copy_foreseen(Experts s, Split split) {
-    if (split.foreseen->pinned) copy_slot(split.foreseen->landing, split.foreseen->pinned, split.next_cache.slot_bytes);
-}
-
 INLINE int64_t now_ns() {
     int64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -1,5 +1,5 @@
 // A team of warps multiplies ROWS rows by up to TILE tokens: the loop under every matmul and every expert.
-// Set at compile time too: the WARPS in a block and in a TEAM, and the STEPS that a lane loads at once.
+// Set at compile time too: the WARPS in a block and in a TEAM, and the COLS of a row.
 //
 // Activations stay float32. Each sum has a fixed order, which only TEAM changes.
 #pragma once
@@ -29,43 +29,42 @@ INLINE float team_sum(float share) {
     return sum;
 }
 
-// Asks for all of a team's rows at once. The compiler leaves only a few of the loop's own loads in flight.
-INLINE void prefetch_rows(const uint8_t *data, const Matrix &m, int first_row) {
-    constexpr int SECTOR = 32;
-    const uint8_t *start = data + first_row * m.row_bytes;
-    int bytes = min(ROWS, (int)m.rows - first_row) * (int)m.row_bytes;
-    for (int at = threadIdx.x % (TEAM * WARP) * SECTOR; at < bytes; at += TEAM * WARP * SECTOR)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(start + at));
+// Keeps the compiler from taking a pointer apart, and then working out each load's address anew.
+INLINE const uint8_t *opaque(const uint8_t *pointer) {
+    asm volatile("" : "+l"(pointer));
+    return pointer;
 }
 
 // This warp's share of the columns. input(t) points to token t's row of x, for t < tokens.
 template <class Format, class Input>
 INLINE float multiply(const uint8_t *data, const Matrix &m, int first_row, Input input, int tokens) {
-    const uint8_t *rows[ROWS];
+    // A lane keeps its place within a block, so a step only adds a constant to each address.
+    constexpr int RUNS = COLS / 8, LANES = TEAM * WARP, UNROLL = TILE == 1 ? 5 : 1;
+    constexpr int STEP_BYTES = LANES / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
+    unsigned run = threadIdx.x % LANES, block_start = run / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
+    const uint8_t *blocks[ROWS];
     const float4 *x[TILE];
-    for (int r = 0; r < ROWS; r++) rows[r] = data + min(first_row + r, (int)m.rows - 1) * m.row_bytes;
-    for (int t = 0; t < TILE; t++) x[t] = (const float4 *)input(min(t, tokens - 1));
+    for (int r = 0; r < ROWS; r++) blocks[r] = opaque(data + min(first_row + r, (int)m.rows - 1) * m.row_bytes + block_start);
+    for (int t = 0; t < TILE; t++) x[t] = (const float4 *)input(min(t, tokens - 1)) + 2 * run;
 
     float sums[TILE][ROWS] = {};
-    for (int start = threadIdx.x % (TEAM * WARP), runs = m.cols / 8; start < runs; start += STEPS * TEAM * WARP) {
-        // One token is bound by latency. With no branch between the steps, their loads are in flight together.
+#pragma unroll UNROLL
+    for (int step = 0; step < (RUNS + LANES - 1) / LANES; step++) {
+        if (step == RUNS / LANES && run >= RUNS % LANES) break;
+        Weights w[ROWS];
 #pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            int wanted = start + step * TEAM * WARP, run = min(wanted, runs - 1);
-            Weights w[ROWS];
+        for (int r = 0; r < ROWS; r++) w[r] = Format::load(blocks[r] + step * STEP_BYTES, run % Format::BLOCK_RUNS);
 #pragma unroll
-            for (int r = 0; r < ROWS; r++) w[r] = Format::load(rows[r], run);
+        for (int t = 0; t < TILE; t++) {
+            if (t > 0 && t >= tokens) break;
+            const float4 *own = x[t] + step * 2 * LANES;
+            float4 low = __ldg(own), high = __ldg(own + 1);
+            float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-            for (int t = 0; t < TILE; t++) {
-                if (t > 0 && t >= tokens) break;
-                float4 low = __ldg(x[t] + 2 * run), high = __ldg(x[t] + 2 * run + 1);
-                float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-                for (int r = 0; r < ROWS; r++) {
-                    float dot = 0;
-                    for (int i = 0; i < 8; i++) dot = fmaf(w[r].values[i], values[i], dot);
-                    sums[t][r] = fmaf(wanted == run ? w[r].scale : 0, dot, sums[t][r]);
-                }
+            for (int r = 0; r < ROWS; r++) {
+                float dot = 0;
+                for (int i = 0; i < 8; i++) dot = fmaf(w[r].values[i], values[i], dot);
+                sums[t][r] = fmaf(w[r].scale, dot, sums[t][r]);
             }
         }
     }

@@ -21,13 +21,12 @@ struct Cache {
     uint8_t *slots;    // [count, slot_bytes]
     int32_t *tenants;  // [count]: an expert's id, or -1
     float *heat;       // [experts]: a decayed count of the passes that routed to each
-    int64_t count, slot_bytes;
+    int64_t count;
 };
 
-// Running totals.
+// Running totals of entries.
 struct Served {
-    unsigned long long over_pcie, from_cache;  // entries
-    unsigned long long copied_ahead;           // experts
+    unsigned long long over_pcie, from_cache;
 };
 
 // Mirrored in strata/backends/cuda/experts.py.
@@ -42,8 +41,7 @@ struct Split {
     uint8_t *staging;                            // [staging_slots, slot_bytes]
     int64_t staging_slots, slot_bytes;
     double pcie_share;  // of the routed experts that are only in pinned RAM
-    Cache cache, next_cache;
-    Task *foreseen;     // for `next_cache`: one to gather, or a null `pinned`
+    Cache cache;
     Served *served;
     // Mapped host memory:
     volatile Doorbell *bell;

@@ -1,4 +1,5 @@
-// One struct per format, named as in formats.h. Its `load` gives a run of 8 weights of a row.
+// One struct per format, named as in formats.h. Its `load` gives a run of 8 weights of a row,
+// which has BLOCK_RUNS runs in each BLOCK_BYTES.
 #pragma once
 #include "../scalars.h"
 
@@ -33,6 +34,7 @@ INLINE Weights load_16_bit(const uint8_t *row, int run, Widen widen) {
 }
 
 struct F32 {
+    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 8 * 4;
     INLINE Weights load(const uint8_t *row, int run) {
         Weights w;
         w.scale = 1;
@@ -45,12 +47,14 @@ struct F32 {
 };
 
 struct F16 {
+    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 8 * 2;
     INLINE Weights load(const uint8_t *row, int run) {
         return load_16_bit(row, run, [](uint16_t half) { return half_to_float(half); });
     }
 };
 
 struct BF16 {
+    static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 8 * 2;
     INLINE Weights load(const uint8_t *row, int run) {
         return load_16_bit(row, run, [](uint16_t top) { return __uint_as_float((uint32_t)top << 16); });
     }
@@ -68,12 +72,13 @@ INLINE Weights widen_run(Run run, int zero) {
     return w;
 }
 
-#define X(name, id, ...)                                                                          \
-    struct name {                                                                                 \
-        INLINE Weights load(const uint8_t *row, int run) {                                        \
-            constexpr Layout layout = {__VA_ARGS__};                                              \
-            return widen_run(DECODE_RUN(decode_##name, layout, row, (unsigned)run), layout.zero); \
-        }                                                                                         \
+#define X(name, id, block, block_bytes, bits, zero)                                     \
+    struct name {                                                                       \
+        static constexpr int BLOCK_RUNS = block / 8, BLOCK_BYTES = block_bytes;         \
+        INLINE Weights load(const uint8_t *row, unsigned run) {                         \
+            const uint8_t *own = row + run / BLOCK_RUNS * BLOCK_BYTES;                  \
+            return widen_run(decode_##name(own, run % BLOCK_RUNS), zero);               \
+        }                                                                               \
     };
 BLOCK_FORMATS(X)
 #undef X

@@ -29,7 +29,7 @@ from strata.backends.workspace import Workspace
 from strata.errors import StrataError
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
-_SERVED = ("pcie_entries", "cache_entries", "cache_copies_ahead")  # as Served in kernels/cuda/split.cuh
+_SERVED = ("pcie_entries", "cache_entries")  # as Served in kernels/cuda/split.cuh
 _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
     [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
 )
@@ -167,7 +167,6 @@ class CudaBackend(RecordingBackend):
             slot_bytes=slot_bytes,
             pcie_share=float(share_at(self._store.layout, step.tokens, self._pcie_share)),
             cache=self._caches[step.layer],
-            next_cache=self._caches[min(step.layer + 1, len(self._caches) - 1)],
             served=self._served,
             bell=self._bell_address,
             ring=ring,

@@ -15,7 +15,6 @@ class Cache(NamedTuple):
     tenants: int = 0
     heat: int = 0
     slot_count: int = 0
-    slot_bytes: int = 0
 
 
 def allocate_caches(memory: Memory, layout: ExpertSizes, slots: int) -> list[Cache]:
@@ -28,5 +27,4 @@ def allocate_caches(memory: Memory, layout: ExpertSizes, slots: int) -> list[Cac
         starts.append(address + table[0].nbytes * np.arange(layout.layers))
     sizes = slots * layout.slot_bytes
     first_slots = memory.allocate_vram(int(sizes.sum())) + sizes.cumsum() - sizes
-    rows = zip(first_slots, *starts, [slots] * layout.layers, layout.slot_bytes, strict=True)
-    return [Cache(*map(int, row)) for row in rows]
+    return [Cache(int(a), int(b), int(c), slots) for a, b, c in zip(first_slots, *starts, strict=True)]

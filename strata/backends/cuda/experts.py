@@ -41,8 +41,6 @@ class Split(NamedTuple):
     slot_bytes: int = 0
     pcie_share: float = 0.0
     cache: Cache = Cache()
-    next_cache: Cache = Cache()
-    foreseen: int = 0
     served: int = 0
     bell: int = 0
     host_x: int = 0
@@ -60,7 +58,7 @@ class ExpertLaunches(NamedTuple):
     gather: list[Launch]
     gathered: list[Launch]
     collect: list[Launch]  # the wait for the host
-    ahead: list[Launch]  # copies for the next layer
+    ahead: list[Launch]  # Foresight's copies for the next layer
 
 
 def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
@@ -69,7 +67,6 @@ def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
     entries, inner, experts = np.max([(1, 1, 1), *sizes], axis=0).tolist()
     return {
         "tasks": (2 * experts, TASK_BYTES // 4),
-        "foreseen": (1, TASK_BYTES // 4),
         "task_counts": (1, TASK_COUNTS),
         "entries": (entries, 1),
         "on_host": (entries, 1),
@@ -105,8 +102,6 @@ def expert_launches(step: Experts, split: Split) -> ExpertLaunches:
         launches.collect.append(handoff("collect", min(entries, _COLLECT_BLOCKS), threads))
     if step.ahead.ids and step.foresight:
         launches.ahead.extend([handoff("invite", 1), handoff("copy_guests", _GATHER_BLOCKS)])
-    elif step.ahead.ids and not step.ahead.router.data and split.next_cache.slot_count:
-        launches.ahead.extend([handoff("foresee", 1, WARP), handoff("copy_foreseen", _GATHER_BLOCKS)])
     return launches
 
 

@@ -1,7 +1,7 @@
 """The order of a pass's kernels. It is one chain, which branches in each MoE layer:
 
     dispatch ─┬─ gather ─┬─ gathered experts ──────────────────┬─ combine ─ … ─┬─ dispatch
-              │          └─ copies for the next layer ─────────│───────────────┘
+              │          └─ Foresight's copies ────────────────│───────────────┘
               └─ experts in VRAM ─ shared expert ─ collect ────┘
 
 No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
@@ -21,7 +21,7 @@ from strata.backends.steps import Combine, Experts, Step
 Work = Callable[[], None]
 
 
-_FIRST_GRAPH, _GRAPH_GROWTH = 24, 4  # in items of work
+_FIRST_GRAPH, _GRAPH_GROWTH = 40, 2  # in items of work
 
 
 class Schedule:

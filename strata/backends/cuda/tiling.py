@@ -9,10 +9,9 @@ from strata.backends.steps import Matrix
 WARP = 32
 _RUN = 8  # weights that a lane loads at a time
 _LEAST_WARPS, _MOST_WARPS = 4, 8  # in a block
-_MOST_STEPS = 5
+_MOST_STEPS = 5  # along a row, unless the team is as large as it can be
 _BUSY_WARPS = 4096  # that keep a large GPU's memory busy
-_MOST_ROWS = 2
-_WIDE_TOKENS = 512
+_WIDE_TOKENS = 512  # from here on, a dense matrix's tiles are twice as large each way
 
 
 def blocks(items: int, per_block: int) -> int:
@@ -26,7 +25,7 @@ class Tiling(NamedTuple):
     tokens: int
     warps: int
     team: int = 1
-    steps: int = 1
+    cols: int = 0
     tensor_cores: bool = False
 
     @staticmethod
@@ -39,15 +38,14 @@ class Tiling(NamedTuple):
         steps = blocks(matrix.cols, _RUN * WARP)
         team = min(1 << (blocks(steps, _MOST_STEPS) - 1).bit_length(), _MOST_WARPS)
         warps = max(team, _LEAST_WARPS)
-        if tokens > 1:
-            return Tiling(2, 4, warps, team) if tokens <= 4 else Tiling(4, 8, warps, team)
-        team_rows = max((n for n in (2, 4) if n <= _MOST_ROWS and rows * team >= n * _BUSY_WARPS), default=1)
-        return Tiling(team_rows, 1, warps, team, min(blocks(steps, team), _MOST_STEPS))
+        one_token = (2 if rows * team >= 2 * _BUSY_WARPS else 1, 1)
+        shape = one_token if tokens == 1 else (2, 4) if tokens <= 4 else (4, 8)
+        return Tiling(*shape, warps, team, matrix.cols)
 
     def module(self, file: str, **formats: str) -> Module:
         shape = {"TILE": self.tokens, "WARPS": self.warps}
         if not self.tensor_cores:
-            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "STEPS": self.steps}
+            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols}
         return Module("prompt_" * self.tensor_cores + file, tuple((shape | formats).items()))
 
     def bands(self, rows: int) -> int:
