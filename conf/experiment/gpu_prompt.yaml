@@ -10,3 +10,7 @@ workload:
   prompt_tokens: 4096
   max_tokens: 1
   warmup_tokens: 1
+
+arms:
+  - {name: llamacpp, overrides: [engine=llamacpp]}
+  - {name: strata, overrides: []}

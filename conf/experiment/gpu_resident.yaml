@@ -13,5 +13,4 @@ workload:
 arms:
   - {name: llamacpp, overrides: [engine=llamacpp]}
   - {name: strata, overrides: []}
-  - {name: strata-avx2, overrides: [simd=avx2]}
   - {name: strata-mtp, overrides: [speculation=mtp]}

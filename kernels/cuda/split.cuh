@@ -71,6 +71,7 @@ INLINE Task task_of_block(const TaskList &list) {
 // Calls tile(entries, count) for this block's tiles of its task's entries. The grid's z shares them out.
 template <int TOKENS, class Tile>
 INLINE void for_each_tile(const Split &split, const Task &task, Tile tile) {
+    if (TOKENS == 1) return tile(split.entries + task.first, 1);  // a pass of one token
     for (int first = blockIdx.z * TOKENS; first < task.count; first += gridDim.z * TOKENS)
         tile(split.entries + task.first + first, min(TOKENS, task.count - first));
 }

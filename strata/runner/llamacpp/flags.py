@@ -63,17 +63,18 @@ def candidates(build: Build, job: Job, layout: ExpertLayout, tiers: NDArray[np.u
         mapped: Flags = {"--no-repack": None} if job.memory_cap and (tiers == Tier.FILE).any() else {}
         modes = ("on",) if job.settings.kv.dtype == "int8" else ("on", "off")  # a quantised cache needs it
         return [{"--flash-attn": mode} | mapped for mode in modes]
+    samples = "--backend-sampling" in build.help and not job.is_prompt_only
+    sampling: Flags = {"--backend-sampling": None} if samples else {}  # spares the host a pass over the logits
     if (tiers == Tier.VRAM).all():
-        samples = "--backend-sampling" in build.help and not job.is_prompt_only
-        return [{}, {"--backend-sampling": None}] if samples else [{}]
+        return [sampling, {}] if samples else [{}]
 
     vram_bytes = tier_bytes(layout, tiers, Tier.VRAM)
     # --n-cpu-moe keeps the first layers on the host, so the last ones get the VRAM.
     whole_layers = int(np.searchsorted(np.cumsum(layout.expert_bytes[::-1]) * layout.experts, vram_bytes, "right"))
-    layered = _on_host(max(layout.layers - whole_layers, 1), build, job, layout)
+    layered = _on_host(max(layout.layers - whole_layers, 1), build, job, layout) | sampling
     if CACHE not in build.help or not vram_bytes >> 20 or job.is_prompt_only:  # only decode fills the cache
         return [layered]
-    cache = _on_host(layout.layers, build, job, layout) | {CACHE: str(vram_bytes >> 20)}
+    cache = _on_host(layout.layers, build, job, layout) | sampling | {CACHE: str(vram_bytes >> 20)}
     if "--moe-cache-cpu-share" not in build.help:
         return [cache, layered]
     shares = _SHARES_IF_PINNED if _fits_ram(layout.layers, job, layout) else _SHARES_IF_MAPPED
