@@ -55,7 +55,7 @@ def twins(tmp_path, mixed_file, settings):
 
             def run(forward, tokens, position=0):
                 outputs = [b.record(lambda ops, w=w: forward(ops, w), len(tokens))(tokens, position) for b, w in sides]
-                return [output._replace(values=output.values.copy()) for output in outputs]
+                return [output._replace(values=output.values.copy(), routed=output.routed.copy()) for output in outputs]
 
             run.sides = sides
             yield run
@@ -128,7 +128,12 @@ def test_matmul_does_not_hide_a_non_finite_input(twins, poison):
 @pytest.mark.parametrize("cols", [96, 416])
 def test_matmul_of_a_long_prompt(twins, settings, cols):
     """Long enough for tensor cores, with activations far past fp16's range."""
-    arrays = {"x": normal(530, cols), "a": normal(70, cols), "b": normal(133, cols), "c": normal(3, cols)}
+    arrays = {
+        "x": np.concatenate([normal(150, cols), normal(380, cols)]),
+        "a": normal(70, cols),
+        "b": normal(133, cols),
+        "c": normal(3, cols),
+    }
     with twins(arrays, dict.fromkeys("abc", "Q8_0")) as run:
         for width, scale, i in [(64, 1, 0), (150, 1e5, 1), (75, 1e-2, 2), (530, 1, 1)]:
             outputs = run(
