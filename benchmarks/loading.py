@@ -20,18 +20,22 @@ _BRIEF = ("repeats=2", "workload.max_tokens=1", "workload.warmup_tokens=0")
 
 
 def disk_bytes_per_s(path: Path) -> float:
-    """Sustained: direct reads from the start on, many at once, into buffers that are used again."""
-    offsets = range(0, min(path.stat().st_size, _MOST_BYTES), _READ_BYTES)
+    """Sustained: direct reads from the start on, many at once, into huge pages that are used again. The best of two."""
+    offsets, size = range(0, min(path.stat().st_size, _MOST_BYTES), _READ_BYTES), _READERS * _READ_BYTES
+    buffers = bytes_at((memory := Memory()).allocate_ram(size), size).reshape(_READERS, -1)
+    buffers.fill(0)
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def read(reader: int) -> int:
-        buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
-        return sum(os.preadv(file, [buffer], offset) for offset in offsets[reader::_READERS])
+        return sum(os.preadv(file, [buffers[reader].data], offset) for offset in offsets[reader::_READERS])
+
+    def rate() -> float:
+        start = time.perf_counter()
+        return sum(readers.map(read, range(_READERS))) / (time.perf_counter() - start)
 
     try:
-        with ThreadPoolExecutor(_READERS) as readers:
-            start = time.perf_counter()
-            return sum(readers.map(read, range(_READERS))) / (time.perf_counter() - start)
+        with closing(memory), ThreadPoolExecutor(_READERS) as readers:
+            return max(rate(), rate())
     finally:
         os.close(file)
 
