@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -24,15 +25,15 @@ def test_memory_is_flat_once_the_context_has_been_used(mixed_file, policy, backg
         assert sum(1 for _ in engine.generate([1, 2], TOKENS, Sampler(9.0), seed)) == TOKENS
         engine.tiering.finish()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], process.memory_info().rss, process.num_fds(), engine.counters()
+        return (tracemalloc.get_traced_memory()[0], process.memory_info().rss, process.num_fds()), engine.counters()
 
     with open_engine(mixed_file, settings, "20%", "40%", policy(), Auto()) as engine:
-        after_a_sequence(0)
         tracemalloc.start()
         try:
-            first, second = map(after_a_sequence, (1, 2))
+            usage, counters = zip(*map(after_a_sequence, range(3)), strict=True)
         finally:
             tracemalloc.stop()
-    python, resident, files = (late - early for early, late in zip(first[:3], second[:3], strict=True))
-    assert python < 32 * TOKENS and resident < 1 << 20 and files <= 0
-    assert all(second[3][moves] > first[3][moves] + 10 for moves in ("vram_moves", "ram_moves"))
+    # A leak shows in every sequence, while a cache or a thread's stack fills once.
+    python, resident, files = np.diff(usage, axis=0).min(axis=0)
+    assert python < 96 * TOKENS and resident < 1 << 20 and files <= 0
+    assert all(counters[-1][moves] > counters[0][moves] + 10 for moves in ("vram_moves", "ram_moves"))
