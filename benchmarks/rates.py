@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import random
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from strata.backends.memory import Memory, bytes_at
 
 _TRIES = 5
 _RAM_BYTES, _VRAM_BYTES, _PCIE_BYTES = 1 << 30, 1 << 30, 256 << 20  # each far beyond a cache
-_READ_BYTES, _READERS, _READS = 1 << 20, 16, 16
+_READERS, _READ_BYTES, _MOST_READ_BYTES = 16, 4 << 20, 4 << 30
 _TURNS = 5_000_000
 
 
@@ -43,15 +42,16 @@ def int8_products_per_s(threads: int) -> float:
 
 @cache
 def file_bytes_per_s(path: Path) -> float:
-    """Direct reads at random places, many at once."""
-    blocks, buffers = max(1, path.stat().st_size // _READ_BYTES), [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
+    """Sustained: direct reads from the start on, many at once, into buffers that are used again."""
+    offsets = range(0, min(path.stat().st_size, _MOST_READ_BYTES), _READ_BYTES)
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
-    def read(thread: int) -> int:
-        return sum(os.preadv(file, [buffers[thread]], random.randrange(blocks) * _READ_BYTES) for _ in range(_READS))
+    def read(reader: int) -> int:
+        buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)  # a shared one takes reads several times slower
+        return sum(os.preadv(file, [buffer], offset) for offset in offsets[reader::_READERS])
 
     try:
-        return _rate(read, _READERS)
+        return _rate(read, _READERS, tries=2)
     finally:
         os.close(file)
 
@@ -74,7 +74,7 @@ def gpu_bytes_per_s() -> tuple[float, float]:
     return 2 * within, _rate(partial(copy, pinned.ptr, _PCIE_BYTES, 2), 1)
 
 
-def _rate(work: Callable[[int], int], threads: int) -> float:
+def _rate(work: Callable[[int], int], threads: int, tries: int = _TRIES) -> float:
     """`work` takes its thread's number, holds no GIL for long, and returns how much it did."""
     with ThreadPoolExecutor(threads) as pool:
 
@@ -82,7 +82,7 @@ def _rate(work: Callable[[int], int], threads: int) -> float:
             start = time.perf_counter()
             return sum(pool.map(work, range(threads))) / (time.perf_counter() - start)
 
-        return max(once() for _ in range(_TRIES))
+        return max(once() for _ in range(tries))
 
 
 @cache

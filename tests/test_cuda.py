@@ -208,4 +208,5 @@ def test_a_read_error_ends_a_streamed_chunk_and_the_next_one_works(wide_file, sm
         with pytest.raises(StrataError, match="become shorter"):
             forced_logits(engine, ids, length)
         shutil.copy(wide_file, path)
+        engine.store.file.check_unchanged = lambda: None  # which would refuse the mended file
         np.testing.assert_array_equal(forced_logits(engine, ids, length), expected)
