@@ -1,4 +1,4 @@
-"""The `cuda` backend: one CUDA graph per window width, and the CPU pool behind a doorbell."""
+"""The `cuda` backend: CUDA graphs for each window width, and the CPU pool behind a doorbell."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -18,7 +18,7 @@ from strata.runner.config.compose import compose_request
 from tests.command import Command
 from tests.models import TINY, tiny_model
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ONCE = ["repeats=1", "compare.score_tokens=0"]
 
 

@@ -21,7 +21,7 @@ from tests.decoding import files_of, speculating
 from tests.models import random_ids
 
 COMMAND = [sys.executable, "-m", "strata.serve_cli", "device=cpu", "threads=1"]
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1])}
+ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2])}
 CONTEXT = 60_000
 DONE = "generated prompt prompt_ms decode_ms reason accepted offered reused hits lookups ram files mb read offloaded"
 

@@ -35,7 +35,7 @@ def arm(*overrides, config_dir=None):
 
 
 def test_a_run_of_their_own_in_an_odd_folder_runs_and_resumes(tmp_path, mixed_file, monkeypatch):
-    own = shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / ODD)
+    own = shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / ODD)
     shutil.copy(mixed_file, own / f"{ODD}.gguf")
     (own / f"{ODD}.json").write_text(json.dumps([{"name": PROMPT, "prompt": PROMPT}]))
     cache_dir().mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from strata.runner.arm.job import make_policies
 from strata.runner.arm.prepare import prepare
 from strata.runner.config.compose import compose_request
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
 
 
 def job_of(model, *overrides):

@@ -18,7 +18,7 @@ from strata.errors import StrataError
 from strata.runner.config.prompts.entries import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 from strata.runner.config.workload import Request, read_requests
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 HI = [{"role": "user", "content": "Hi"}]
 BRIEF = [{"role": "system", "content": "Be brief."}, *HI]
 

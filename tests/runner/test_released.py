@@ -19,7 +19,7 @@ from strata.runner.records.folder import load_sweep
 from strata.runner.records.results import recover_results
 from tests.command import Command
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = Path(__file__).parents[1] / "released"
 SWEEPS = sorted(path.parent.name for path in RELEASED.glob("*/sweep.json"))
 MODEL_MODIFIED = 1_700_000_000
 

@@ -14,6 +14,7 @@ from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.policies.placement import Adaptive
+from tests.engine.test_sampling import with_summary
 from tests.models import (
     CUDA,
     REFERENCE,
@@ -26,7 +27,6 @@ from tests.models import (
     row_errors,
     tiny_model,
 )
-from tests.test_sampling import with_summary
 
 pytestmark = needs_gpu
 IDS, PROMPT = random_ids(90), 30

@@ -29,9 +29,9 @@ from strata.pack.synthetic.writer import write_model
 from strata.runner.config.compose import compose_request
 from strata.runner.config.source import read_source
 from strata.runner.config.workload import Request, encode_requests
+from tests.command import Command
 from tests.drafting import drafting, speculate
 from tests.models import CPU, CUDA, REFERENCE, needs_gpu, open_engine, row_errors
-from tests.test_cli import Command
 
 SHALLOW = replace(SIZES["small"], layers=6, ngram_rows=1000)
 MINUTE = replace(SHALLOW, experts=16, vocabulary=1024)

@@ -16,9 +16,9 @@ from strata.policies.ngrams import LONGEST_MATCH, NgramIndex
 from strata.policies.speculation import Lookup, Mtp, Plain
 from strata.policies.window_costs import Timing, WindowCosts
 from strata.runner.arm.forcing import Forcing
+from tests.command import Command
 from tests.decoding import EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
 from tests.models import random_ids
-from tests.test_cli import Command
 
 PROMPT = random_ids(12, 200)
 

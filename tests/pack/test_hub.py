@@ -16,7 +16,7 @@ from strata.pack.convert import convert
 from strata.pack.pack import Pack
 from strata.pack.sources import locate
 from tests.checkpoints import checkpoint_parts, write_checkpoint
-from tests.test_split import split
+from tests.pack.test_split import split
 
 CHUNK = 4096
 # The client reads its settings when it is imported, so each run is a process.
@@ -97,7 +97,7 @@ class Hub(ThreadingHTTPServer):
         environment |= {"STRATA_CACHE_DIR": str(self.home / "strata"), "no_proxy": "127.0.0.1"}
         command = [sys.executable, "-c", LOCATE, source, str(room)]
         return subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1]
+            command, env=environment, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]
         )
 
     def locate(self, name, **options):
