@@ -16,10 +16,10 @@ from strata.backends.cuda.experts import ExpertLaunches, Split, expert_launches
 from strata.backends.cuda.launches import Launch, launches_of
 from strata.backends.cuda.memory import StreamQueue
 from strata.backends.cuda.streaming import StreamedPass
-from strata.backends.steps import Combine, Experts, Step
+from strata.backends.shapes import PROMPT_TOKENS
+from strata.backends.steps import Combine, Experts, Matmul, Step
 
 Work = Callable[[], None]
-
 
 _FIRST_GRAPH, _GRAPH_GROWTH = 40, 2  # in items of work
 
@@ -107,6 +107,8 @@ def compile_together(steps: Sequence[Step]) -> None:
     launches: list[Launch] = []
     for step in steps:
         launches += expert_launches(step, Split()).resident if isinstance(step, Experts) else launches_of(step)
+        if isinstance(step, Matmul) and step.tokens > PROMPT_TOKENS:  # a shorter chunk may have smaller tiles
+            launches += launches_of(step._replace(tokens=PROMPT_TOKENS))
     names = {launch.module: launch.kernel for launch in launches}
     with ThreadPoolExecutor(thread_name_prefix="nvrtc") as pool:
         list(pool.map(kernel, names, names.values()))
