@@ -16,4 +16,3 @@ prefill:
 arms:
   - {name: llamacpp, overrides: [engine=llamacpp]}
   - {name: strata, overrides: [tier=follow, lookahead=none]}
-  - {name: strata-lookahead, overrides: [tier=follow]}
