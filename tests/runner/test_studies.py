@@ -86,9 +86,9 @@ def test_a_study_stops_if_its_premise_fails(command, study, ram, need):
 def test_the_documented_policy_sweeps_against_ours(command):
     page, source = ((ROOT / path).read_text() for path in ("docs/policies.md", "examples/recent.py"))
     assert source[source.index("import numpy") :] in page
-    [arguments] = re.findall(r"^PYTHONPATH=examples strata-run (.*)$", page, re.M)
+    [arguments] = re.findall(r"^strata-run (.* --config-dir examples/conf .*)$", page, re.M)
     shutil.copytree(ROOT / "examples", command.folder / "examples")
-    arms = by_arm(command(*arguments.split(), *ONCE, PYTHONPATH=f"examples:{ROOT}"))
+    arms = by_arm(command(*arguments.split(), *ONCE))
     assert arms["tier=recent"]["metrics"]["ram_moves"] > 0 and len({each["answer_hash"] for each in arms.values()}) == 1
 
 
@@ -163,7 +163,7 @@ def test_a_bad_profile_is_named(job_of, tmp_path, write, message):
         (["tier=optimal"], "only with engine=replay"),
         (["engine=replay"], "needs engine.trace"),
         (["engine=replay", "engine.trace=absent.npz"], "Cannot read the trace"),
-        (["tier=lru", "tier.pool=2"], "pool=2 is not a size"),
+        (["tier=lru", "tier.pool=2"], "pool=2 .* a bare number is ambiguous"),
         (["STRATA_PIN_GUARD=3"], "0 or bulk"),
         (["STRATA_ROUTE_TAIL_SKIP=-1"], "a rank"),
         (["STRATA_LOOKAHEAD=2"], "from 0 to 1"),
