@@ -55,6 +55,7 @@ WRITERS = [
     (".csv", lambda rows: table(rows, lineterminator="\n")),
     (".csv", lambda rows: "sep=;\nMy prompts;;\n;;\n" + table(rows, delimiter=";", lineterminator="\n") + ";;\n"),
     (".tsv", lambda rows: table(rows, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_ALL)),
+    (".txt", lambda rows: table(rows, dialect="excel-tab", lineterminator="\n")),
 ]
 PIECES = [*"\"',;\t\n#{}[]\\:|-é語🙂 ", "${x}", "{{ y }}", "null", "no", "007", "\u2028", "```"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join).filter(str.strip)
@@ -110,7 +111,11 @@ def test_other_spellings_of_one_conversation(read, suffix, text):
     ("suffix", "text", "expected"),
     [
         (".txt", '\n{a} "b" \r\n \r\n# ${c}\n', ['{a} "b"', "# ${c}"]),
+        (".txt", "text\nTabs\tor spaces?", ["text", "Tabs\tor spaces?"]),
         (".json", '["a", "b"]', ["a", "b"]),
+        (".json", '\n{"questions": ["a", "b"]}\n', ["a", "b"]),
+        (".jsonl", '{"prompts": ["a"]}\n{"prompts": ["b"]}', ["a", "b"]),
+        (".yaml", "---\nquestions: [a, b]\n---\n", ["a", "b"]),
         (".yaml", "- no\n- 12:30\n- 007\n- ${x}", ["no", "12:30", "007", "${x}"]),
         (".csv", 'prompt\nOne, two; three\n"a, ""b"""\nprompt\nc', ["One, two; three", 'a, "b"', "c"]),
         (".tsv", 'name\tprompt\na\t"Hi," she said\nb\t"Ho"\n', ['"Hi," she said', '"Ho"']),
@@ -149,6 +154,7 @@ def test_what_may_surprise_is_warned_about(read, caplog, suffix, text, warning):
         ("Hello", "this is not JSON"),
         ('{"prompt": "a"\n{"prompt": "b"}', "this is not JSON"),
         ('{"promt": "a"}', "exactly one of .* has 'promt'"),
+        ('{"promt": "a", "tags": ["b"]}', "exactly one of .* has 'promt'"),
         ('{"prompt": "a", "text": "b"}', "exactly one of"),
         ('{"prompt": "a", "Prompt": "b"}', "given twice"),
         ('{"prompt": "a", "sytem": "b"}', "Call it 'system'"),
@@ -171,6 +177,8 @@ def test_a_bad_request_is_named(read, line, message):
     [
         (".json", '{"data":\n[\n"a",\n{\n"prompt": 1}]}', "line 4: prompt must be text"),
         (".json", '[\n"a",\n', "line 1: this list is never closed"),
+        (".jsonl", '{"question": "Why?", "choices": ["a", "b"]}\n' * 2, "line 1: .* has 'question'"),
+        (".yaml", "prompt: a\n---\npromt: b\ntags: [c]", "line 3: .* has 'promt'"),
         (".yaml", "- a\n- prompt: {b}", "line 2: prompt must be text. Put it in quotes"),
         (".yaml", "- a\n- prompt: b: c", "line 2: this is not YAML"),
         (".yaml", "prompt: a\nprompt: b", "line 2: 'prompt' is given twice"),

@@ -16,6 +16,7 @@ from strata.runner.config.prompts.from_yaml import yaml_entries
 _log = logging.getLogger(__name__)
 _JSON = (".json", ".jsonl", ".ndjson")
 _FENCED = re.compile(r"```\w*+(\n.*\n)```\s*+", re.S)  # as pasted from a chat
+_HEADER_CELLS = 1000
 _FORMATS = "JSON Lines, JSON, YAML, CSV, TSV or plain text"
 
 
@@ -29,7 +30,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
         return json_entries(text)
     if suffix in (".yaml", ".yml"):
         return yaml_entries(text)
-    if suffix in (".csv", ".tsv", ".tab"):
+    if suffix in (".csv", ".tsv", ".tab") or _has_tabbed_header(text):
         return table_entries(text, "," if suffix == ".csv" else "\t")
     return _lines(text, path)
 
@@ -62,6 +63,12 @@ def _is_json_lines(text: str) -> bool:
         return bool(first and any(plain_key(key) in KINDS for key in json.loads(first[1])))
     except (ValueError, RecursionError):
         return False
+
+
+def _has_tabbed_header(text: str) -> bool:
+    """A spreadsheet saves its tab-separated export as .txt."""
+    cells = text.lstrip("\n").partition("\n")[0].split("\t", _HEADER_CELLS)
+    return len(cells) > 1 and any(plain_key(cell.strip('"')) in KINDS for cell in cells)
 
 
 def _lines(text: str, path: Path) -> Iterator[Entry]:

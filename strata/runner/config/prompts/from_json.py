@@ -16,13 +16,15 @@ def json_entries(text: str) -> Iterator[Entry]:
     if structure.count("[") + structure.count("{") > MAX_VALUES:
         raise Unreadable(1, f"the file is over the limit of {MAX_VALUES:,} lists and objects. Use a part of it")
     cursor = _Cursor(text)
+    cursor.peek()
+    first = cursor.offset
     while cursor.peek():
         if cursor.peek() == "[":
             yield from cursor.items()
             continue
         start, line = cursor.offset, cursor.line
         value = cursor.value()
-        if (key := list_key(value)) is None:
+        if (key := list_key(value, is_whole_file=start == first and not cursor.peek())) is None:
             yield Entry(line, value)
         else:
             warn_of_unused(value.keys() - {key})

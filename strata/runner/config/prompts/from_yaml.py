@@ -36,8 +36,9 @@ def yaml_entries(text: str) -> Iterator[Entry]:
     try:
         _check(text)
         loader = _Loader(text)
-        for node in loader.compose_all():
-            yield from _entries(node, loader.construct_document(node))
+        nodes = [node for node in loader.compose_all() if not node.tag.endswith(":null")]
+        for node in nodes:
+            yield from _entries(node, loader.construct_document(node), is_whole_file=len(nodes) == 1)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise Unreadable(_line(mark), f"this is not YAML ({error.problem}). {_QUOTE}") from error
@@ -46,13 +47,13 @@ def yaml_entries(text: str) -> Iterator[Entry]:
         raise Unreadable(line, f"YAML does not allow the character U+{error.character:04X}. Remove it") from error
 
 
-def _entries(node: yaml.Node, value: Any) -> Iterator[Entry]:
-    if (key := list_key(value)) is not None:
+def _entries(node: yaml.Node, value: Any, is_whole_file: bool) -> Iterator[Entry]:
+    if (key := list_key(value, is_whole_file)) is not None:
         warn_of_unused(value.keys() - {key})
         node, value = [item for name, item in node.value if name.value == key][-1], value[key]
     if isinstance(value, list):
         yield from (Entry(_line(item.start_mark), entry) for item, entry in zip(node.value, value, strict=True))
-    elif value is not None:
+    else:
         yield Entry(_line(node.start_mark), value)
 
 
