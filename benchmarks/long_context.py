@@ -20,6 +20,7 @@ from strata.backends.ops import Activation, Backend, Forward, Ops, Program, Weig
 from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, KvOptions, Rope
 from strata.engine.devices import open_device
 from strata.engine.fill import fill_tiers
+from strata.engine.machine import Machine
 from strata.engine.settings import Settings
 from strata.models import model_of
 from strata.pack.pack import Pack
@@ -113,6 +114,8 @@ def main() -> None:
     options = parser.parse_args()
     if (needed := max(options.prompt, SHORT) + WINDOWS * sum(WIDTHS)) > options.max_context:
         parser.error(f"--max-context must be at least {needed}")
+    if options.device == "cuda" and isinstance(gpu := Machine().gpu, str):
+        parser.error(f"there is no usable GPU: {gpu}. `--device cpu --prompt 512` times the CPU's kernels")
 
     print(f"Windows of {' / '.join(map(str, WIDTHS))} tokens, on random inputs")
     for kv, parts in [

@@ -3,7 +3,7 @@
 python -m benchmarks.random_model granite-shaped.gguf
 """
 
-import sys
+import argparse
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,5 +126,14 @@ def write_gguf(
     return path
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("path", type=Path, help="a new file, which takes 1.4 GB")
+    path = parser.parse_args().path
+    if path.exists() or not path.parent.is_dir():
+        parser.error(f"{path} must be a new file in a folder that exists")
+    write_gguf(path, metadata_of(GRANITE), random_weights(GRANITE), lambda _: "Q8_0")
+
+
 if __name__ == "__main__":
-    write_gguf(Path(sys.argv[1]), metadata_of(GRANITE), random_weights(GRANITE), lambda _: "Q8_0")
+    main()

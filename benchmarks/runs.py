@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,16 @@ def compiled(source: str, folder: Path, *flags: str) -> Path:
     return library
 
 
-def strata_run(*overrides: str) -> list[dict[str, Any]]:
+@contextmanager
+def finished_sweep(*overrides: str) -> Iterator[Path]:
+    """Its folder, which is temporary."""
     with tempfile.TemporaryDirectory() as runs:
-        subprocess.run([*COMMAND, *overrides, f"runs={runs}"], check=True, stdout=subprocess.DEVNULL)
+        if subprocess.run([*COMMAND, *overrides, f"runs={runs}"], stdout=subprocess.DEVNULL).returncode:
+            raise SystemExit("strata-run failed")
         [results] = Path(runs).glob("*/results.jsonl")
-        return [json.loads(line) for line in results.read_text(encoding="utf-8").splitlines()]
+        yield results.parent
+
+
+def strata_run(*overrides: str) -> list[dict[str, Any]]:
+    with finished_sweep(*overrides) as folder:
+        return [json.loads(line) for line in (folder / "results.jsonl").read_text(encoding="utf-8").splitlines()]

@@ -1,7 +1,7 @@
 """Speculation against plain decoding, in interleaved rounds of fresh processes.
 
 python -m benchmarks.speculation lookup device=cpu     # Granite: repeating a passage, editing it, and free prose
-python -m benchmarks.speculation widths pack=synthetic device=cuda     # the MTP head, by window width
+python -m benchmarks.speculation widths device=cuda    # the synthetic model's MTP head, by window width
 """
 
 import argparse
@@ -70,7 +70,9 @@ def lookup(windows: list[str], overrides: list[str]) -> list[list[dict[str, Any]
 
 
 def widths(windows: list[str], overrides: list[str]) -> list[list[dict[str, Any]]]:
-    arms = compare("mtp", windows, *overrides)
+    """On the synthetic model unless another is named: the default one has no MTP head."""
+    names_a_model = any(override.startswith(("pack=", "pack.path=")) for override in overrides)
+    arms = compare("mtp", windows, *["pack=synthetic"] * (not names_a_model), *overrides)
     for arm in arms:
         show(arm[0]["arm"], [result["metrics"] for result in arm], [result["metrics"] for result in arms[0]])
     return arms

@@ -1,11 +1,9 @@
 """One short run of the real command: the job that it settled on, what it measured, and what it had to load."""
 
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.runs import COMMAND
+from benchmarks.runs import finished_sweep
 from strata.engine.footprint import footprint
 from strata.models import model_of
 from strata.pack.pack import Pack
@@ -28,10 +26,7 @@ class Trial:
 
 
 def trial(*overrides: str) -> Trial:
-    with tempfile.TemporaryDirectory() as runs:
-        if subprocess.run([*COMMAND, *overrides, f"runs={runs}"], stdout=subprocess.DEVNULL).returncode:
-            raise SystemExit("strata-run failed")
-        [folder] = (path.parent for path in Path(runs).glob("*/sweep.json"))
+    with finished_sweep(*overrides) as folder:
         [job], results = load_sweep(folder / "sweep.json").jobs.values(), recover_results(folder / "results.jsonl")
     model = model_of(Pack(Path(job.model_path)))
     dense = footprint(model, job.settings, 1).device["dense weights"]
