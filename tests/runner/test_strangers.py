@@ -99,6 +99,8 @@ def test_a_bare_number_is_ambiguous():
         ("ram=5G", "", "Did you mean memory.ram"),
         ("strata_ram_adapt=2", "", "Did you mean STRATA_RAM_ADAPT"),
         ("tier.pool=5%", "", "another choice of tier"),
+        ("lookahead.slots=4", "", "another choice of lookahead"),
+        ("speculation.optinal=true", "", "Did you mean speculation.optional"),
         ("experiment=tune", "", r"write \+experiment="),
         ("workload=prompts.txt", "", "workload.path names a file"),
         ("GB", "", "needs quotes"),

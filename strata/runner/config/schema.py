@@ -138,7 +138,7 @@ def default_keys() -> dict[str, Any]:
     return asdict(
         Config(
             tier=asdict(AdaptiveConfig()) | asdict(LruConfig()),
-            lookahead={"device": None},
-            speculation=dict.fromkeys(("window", "min_p", "path")),
+            lookahead=dict.fromkeys(("device", "slots", "budget", "depth")),
+            speculation=dict.fromkeys(("window", "min_p", "path", "optional")),
         )
     )
