@@ -8,8 +8,9 @@ import platform
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from strata.errors import StrataError
 from strata.paths import cache_dir, cached
@@ -38,6 +39,14 @@ def load_c(name: str, sources: Sequence[Path], flags: Sequence[str]) -> ctypes.C
             f"Cannot load the compiled kernels: {error}. Delete that file to compile again. If its disk is mounted "
             "noexec, choose another with STRATA_CACHE_DIR."
         ) from error
+
+
+def declared(library: ctypes.CDLL, signatures: Mapping[str, tuple[Any, Any]]) -> ctypes.CDLL:
+    """Gives its functions their types of result and arguments."""
+    for name, (result, arguments) in signatures.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
 
 
 @functools.cache

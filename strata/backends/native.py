@@ -6,7 +6,7 @@ from ctypes import c_bool, c_int, c_int64, c_void_p
 from pathlib import Path
 
 from strata.backends import codebooks
-from strata.c_compiler import load_c
+from strata.c_compiler import declared, load_c
 from strata.paths import shipped
 
 # The processor features that each instruction set needs, best first.
@@ -48,8 +48,4 @@ def compiler_flags(simd: str) -> list[str]:
 def load_library(simd: str) -> ctypes.CDLL:
     kernels = shipped("kernels")
     sources = sorted([*kernels.rglob("*.h"), *(kernels / "cpu").rglob("*.c")])
-    library = load_c(simd, sources, compiler_flags(simd))
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+    return declared(load_c(simd, sources, compiler_flags(simd)), _SIGNATURES)

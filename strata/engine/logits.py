@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.shapes import SUMMARY_BLOCK
-from strata.policies.ranking import highest
+from strata.policies.extremes import highest
 
 
 class Summarised(np.ndarray[tuple[int], np.dtype[np.float32]]):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.memory import address_of
-from strata.c_compiler import load_c
+from strata.c_compiler import declared, load_c
 from strata.paths import shipped
 from strata.policies.placement import Attentive, Start, Swap
 
@@ -71,7 +71,4 @@ class Follow(Attentive):
 def _library() -> ctypes.CDLL:
     # Without contraction, every processor comes to the same decisions.
     library = load_c("follow", sorted((shipped("kernels") / "policies").glob("*.[ch]")), ["-O3", "-ffp-contract=off"])
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+    return declared(library, _SIGNATURES)

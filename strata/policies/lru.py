@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError
+from strata.policies.extremes import lowest
 from strata.policies.placement import Adaptive, Attentive, Start, Swap, numbered
-from strata.policies.ranking import lowest
 from strata.tiers.budget import Budget
 from strata.tiers.residency import RAM
 

@@ -21,7 +21,7 @@ from strata.tiers.spares import Spares
 
 _log = logging.getLogger(__name__)
 FILE_IO = ("direct", "mmap")
-_COUNTS = ("demand_reads", "prefetch_reads", "wasted_reads")  # as ReadCounts in kernels/cpu/file_tier.h
+READ_COUNTS = ("demand_reads", "prefetch_reads", "wasted_reads")  # as ReadCounts in kernels/cpu/file_tier.h
 
 
 class FileTier:
@@ -32,10 +32,13 @@ class FileTier:
         # Parts without experts are opened only to notice a change: one may hold a table that is read by row.
         others = [path for path in part_paths(layout.paths[0]) if path not in layout.paths and path.exists()]
         self._paths = [path.absolute() for path in (*layout.paths, *others)]
-        self._counts = np.zeros(len(_COUNTS), np.int64)
+        self._counts = np.zeros(len(READ_COUNTS), np.int64)
         with ExitStack() as files:
             self._descriptors = np.array([_open(path, os.O_DIRECT, files) for path in self._paths], np.int32)
             self._stamps = list(map(_stamp, self._descriptors.tolist()))
+            for matrix in {matrix.path: matrix for layer in layout.matrices for matrix in layer}.values():
+                with matrix.opened():  # refuses a file that has changed since its header gave the layout
+                    pass
             self._cached = np.array([_open(path, 0, files) for path in layout.paths if mapped], np.int32)
             self._maps = [_map(*each) for each in zip(self._cached.tolist(), layout.paths, strict=False)]
             self._map_table = np.array([(address_of(each), each.size) for each in self._maps], np.int64)
@@ -56,7 +59,7 @@ class FileTier:
 
     def counters(self) -> dict[str, int]:
         """Whole experts that passes have read."""
-        return dict(zip(_COUNTS, self._counts.tolist(), strict=True))
+        return dict(zip(READ_COUNTS, self._counts.tolist(), strict=True))
 
     def read(self, expert: int, slot: int) -> None:
         """Blocks, holds no GIL meanwhile, and is safe on any thread."""

@@ -46,6 +46,7 @@ class Mover:
         self.waits = Stopwatch()  # for the copies and reads of moves that are made at once
         self._queued: list[Pair] = []
         self._running: dict[Future[None], _Moves] = {}
+        self._is_cut_short = False  # so the table may name slots whose bytes never came
 
     @property
     def idle(self) -> bool:
@@ -67,10 +68,13 @@ class Mover:
             self._queued += pairs
             self._go_on({})
         else:
+            self._is_cut_short = True
             self._make_at_once(pairs)
+            self._is_cut_short = False
 
     def advance(self) -> None:
         """Between passes: takes each move whose step has ended one step further."""
+        self._require_whole()
         landed: _Moves = {}
         for job in [job for job in self._running if job.done()]:
             job.result()
@@ -79,9 +83,14 @@ class Mover:
             self._go_on(landed)
 
     def finish(self) -> None:
+        self._require_whole()
         while not self.idle:
             wait(self._running)
             self.advance()
+
+    def _require_whole(self) -> None:
+        if self._is_cut_short:
+            raise StrataError("An interrupt or an error came while experts were moving. Load the model again.")
 
     def _make_at_once(self, pairs: list[Pair]) -> None:
         """No pass runs meanwhile, so the table may be ahead of the copies. A read can fail, and is waited for."""

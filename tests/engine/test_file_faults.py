@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from strata.engine.sampling import Sampler
 from strata.errors import StrataError
 from strata.pack.pack import Pack
 from strata.policies.lookahead import Auto
+from strata.policies.placement import Adaptive
 from tests.converted import tiny
 from tests.models import CPU, forced_logits, open_engine, random_ids
 
@@ -91,6 +93,19 @@ def test_a_failed_read_is_an_error(path, reader, request):
         os.close(folder)
         with pytest.raises(StrataError, match=r"Cannot read an expert from .*model\.gguf: Is a directory"):
             engine.window([1])
+
+
+@pytest.mark.parametrize(
+    ("step", "ram", "fault"), [("copy_all", "100%", KeyboardInterrupt()), ("read", "0", StrataError("Cannot read"))]
+)
+def test_no_token_comes_after_a_move_that_was_cut_short(mixed_file, monkeypatch, step, ram, fault):
+    """In a notebook, the model outlives Ctrl-C."""
+    with open_engine(mixed_file, MAPPED, "20%", ram, Adaptive()) as engine:
+        with monkeypatch.context() as patch, pytest.raises(type(fault)):
+            patch.setattr(engine.store, step, Mock(side_effect=fault))
+            list(engine.generate([1, 2], 60, Sampler(), 0))
+        with pytest.raises(StrataError, match="while experts were moving"):
+            next(engine.generate([1, 2], 1, Sampler(), 0))
 
 
 def test_a_short_read_while_loading_is_an_error(path, monkeypatch):

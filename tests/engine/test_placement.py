@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from strata.policies.extremes import highest, lowest
 from strata.policies.placement import Adaptive, Swap
-from strata.policies.ranking import highest, lowest
 from strata.tiers.residency import Tier
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.pack.experts import ExpertSizes
+from strata.tiers.file import READ_COUNTS
 from strata.tiers.residency import Tier
 from strata.tiers.spares import Spares
 from strata.tiers.store import Arena, Copy, Store
@@ -20,7 +21,7 @@ class EmptyStore(Store):
         for tier in (Tier.VRAM, Tier.RAM):
             experts = np.flatnonzero(tiers == tier)
             self.settle_all(experts, tier, experts + 1)
-        self.counts = dict.fromkeys(("demand_reads", "prefetch_reads", "wasted_reads"), 0)
+        self.counts = dict.fromkeys(READ_COUNTS, 0)
         self.copied_bytes = self.promoted_bytes = 0
         self._turn = 0
 
