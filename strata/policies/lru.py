@@ -22,8 +22,8 @@ class Lru(Adaptive, Attentive):
         super().__post_init__()
         try:
             self._pool = Budget.parse(str(self.pool), "tier.pool")
-        except StrataError as error:
-            raise ValueError(f"pool={self.pool} is not a size (2GiB), 100slots or up to 100% of RAM") from error
+        except StrataError:  # whose advice is for the budgets, which take `auto`
+            raise ValueError(f"pool={self.pool} is not a size (2GiB), 100slots or up to 100% of RAM") from None
 
     def pool_share(self, slot_bytes: NDArray[np.int64]) -> float:
         """Of a RAM tier with these slots."""

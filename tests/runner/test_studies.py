@@ -163,7 +163,7 @@ def test_a_bad_profile_is_named(job_of, tmp_path, write, message):
         (["tier=optimal"], "only with engine=replay"),
         (["engine=replay"], "needs engine.trace"),
         (["engine=replay", "engine.trace=absent.npz"], "Cannot read the trace"),
-        (["tier=lru", "tier.pool=2"], "pool=2 .* a bare number is ambiguous"),
+        (["tier=lru", "tier.pool=2"], "pool=2 is not a size"),
         (["STRATA_PIN_GUARD=3"], "0 or bulk"),
         (["STRATA_ROUTE_TAIL_SKIP=-1"], "a rank"),
         (["STRATA_LOOKAHEAD=2"], "from 0 to 1"),
