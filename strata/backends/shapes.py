@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from types import UnionType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,16 +104,21 @@ class DeltaNetShape:
 StateShape = AttentionShape | IndexerShape | ConvolutionShape | DeltaNetShape
 
 
-def shapes_in(layers: object) -> Iterator[StateShape]:
-    """The states of a model, or of any part of it, before it is loaded."""
-    if isinstance(layers, StateShape):
+def found_in(layers: object, kind: type | UnionType, without: str = "") -> Iterator[Any]:
+    """All of that kind in a model, or in any part of it, before it is loaded. Fields named `without` are left out."""
+    if isinstance(layers, kind):
         yield layers
     elif isinstance(layers, list):
         for item in layers:
-            yield from shapes_in(item)
+            yield from found_in(item, kind, without)
     elif is_dataclass(layers):
         for field in fields(layers):
-            yield from shapes_in(getattr(layers, field.name))
+            if field.name != without:
+                yield from found_in(getattr(layers, field.name), kind, without)
+
+
+def shapes_in(layers: object) -> Iterator[StateShape]:
+    return found_in(layers, StateShape)
 
 
 def has_sparse_attention(layers: object) -> bool:

@@ -35,7 +35,7 @@ def fill_tiers(store: TieredStore, settings: Settings, ranking: NDArray[np.intp]
 
 def start_fill(store: TieredStore, settings: Settings, ranking: NDArray[np.intp]) -> None:
     """On return the table is final, and VRAM is full. No pass may run before `store.loader.finish()`."""
-    planned = start_tiers(store.layout, ranking, settings.vram, settings.ram).flat[ranking]
+    planned = start_tiers(store.layout, ranking, settings.placed_vram, settings.ram).flat[ranking]
     sizes = store.layout.slot_bytes[ranking // store.layout.experts]
     in_vram, in_ram = planned == Tier.VRAM, planned == Tier.RAM
     pinning = PIN_MODES[settings.pin_mode] if settings.device == "cuda" else None

@@ -92,14 +92,15 @@ def footprint(model: Model, given: Given, chunk: int, head: MtpHead | None = Non
 
 def _count_cuda_backend(tally: _Tally, layout: ExpertLayout, window: OpList, prompt: OpList) -> None:
     scratch = vram_buffers([step for step in prompt.steps if isinstance(step, Experts)]).values()
-    for size in [layout.extents.nbytes, 16 * math.prod(layout.shape), *(4 * math.prod(shape) for shape in scratch)]:
+    tables = 16 * math.prod(layout.shape)  # of slots: in VRAM, and staged in RAM
+    for size in [layout.extents.nbytes, tables, *(4 * math.prod(shape) for shape in scratch)]:
         tally.allocate_vram(size)
     tally.counted.device["kernels and graphs"] = _PROGRAM_BYTES
 
     doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1]).values()
     results = 4 * sum(map(math.prod, [window.output_shape, prompt.routed_shape, *doorbell]))
     feeds = sum(feed.nbytes for feed in prompt.feeds)
-    tally.counted.host[_WORK] += results + feeds + 16 * math.prod(layout.shape) + _pool_bytes(layout, MOST_SPLIT_TOKENS)
+    tally.counted.host[_WORK] += results + feeds + tables + _pool_bytes(layout, MOST_SPLIT_TOKENS)
 
 
 def _pool_bytes(layout: ExpertLayout, tokens: int) -> int:

@@ -3,7 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ def load(
     """`ranking` has the experts hottest first. The dense weights come first, so that only experts can be left out."""
     store, backend = open_device(model.experts, settings, resources)
     network = model.load(backend, settings.max_context)
-    start_fill(store, replace(settings, vram=settings.placed_vram), ranking)
+    start_fill(store, settings, ranking)
 
     decision, on_host_thread = policies.lookahead.decide(store.tiers), policies.lookahead.device == "cpu"
     if settings.device == "reference":

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.c_compiler import load_c
+from strata.c_compiler import declared, load_c
 from strata.errors import StrataError
 from strata.pack.tensor import Tensor
 from strata.paths import shipped
@@ -46,6 +46,6 @@ class RowTable:
 
 @cache
 def _read_rows() -> Callable[..., int]:
-    function = load_c("rows", [shipped("kernels") / "pack/rows.c"], ["-D_GNU_SOURCE", "-O2", "-pthread"]).read_rows
-    function.argtypes = [c_int, c_int64, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int]
-    return function
+    library = load_c("rows", [shipped("kernels") / "pack/rows.c"], ["-D_GNU_SOURCE", "-O2", "-pthread"])
+    arguments = [c_int, c_int64, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int]
+    return declared(library, {"read_rows": (c_int, arguments)}).read_rows

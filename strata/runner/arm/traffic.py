@@ -1,8 +1,6 @@
 """The bytes of weights that a decode token needs from each tier."""
 
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
-
+from strata.backends.shapes import found_in
 from strata.models.model import Model
 from strata.pack.tensor import Tensor
 
@@ -31,17 +29,5 @@ def vram_entries(totals: dict[str, float]) -> float:
 
 
 def dense_matrices(model: Model) -> set[Tensor]:
-    """Those that every token is multiplied by."""
-
-    def within(node: object) -> Iterator[Tensor]:
-        if isinstance(node, Tensor):
-            yield node
-        elif isinstance(node, list):
-            for item in node:
-                yield from within(item)
-        elif is_dataclass(node):
-            for field in fields(node):
-                if field.name != "table":  # of which a token reads a few rows
-                    yield from within(getattr(node, field.name))
-
-    return {tensor for tensor in within(model.network) if len(tensor.shape) > 1}
+    """Those that every token is multiplied by. Of a table, it reads only a few rows."""
+    return {tensor for tensor in found_in(model.network, Tensor, without="table") if len(tensor.shape) > 1}
