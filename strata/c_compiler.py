@@ -18,8 +18,11 @@ from strata.paths import cache_dir, cached
 _INSTALL = "Install gcc with the C library's headers (on Debian and Ubuntu: build-essential), or set CC."
 
 
-def load_c(name: str, sources: Sequence[Path], flags: Sequence[str]) -> ctypes.CDLL:
-    """`sources` has the headers too, since a change to one of them must lead to another library."""
+def load_c(name: str, sources: Sequence[Path], flags: Sequence[str], holds_gil: bool = False) -> ctypes.CDLL:
+    """`sources` has the headers too, since a change to one of them must lead to another library.
+
+    Brief calls should hold the GIL: getting it back from another thread takes longer than they do.
+    """
     try:
         compiler = tuple(shlex.split(os.environ.get("CC", ""))) or ("cc",)
     except ValueError as error:
@@ -33,7 +36,7 @@ def load_c(name: str, sources: Sequence[Path], flags: Sequence[str]) -> ctypes.C
         f"kernels/{name}-{key.hexdigest()[:24]}.so", lambda to: _run([*command, *units, "-o", str(to), "-lm"])
     )
     try:
-        return ctypes.CDLL(str(path))
+        return (ctypes.PyDLL if holds_gil else ctypes.CDLL)(str(path))
     except OSError as error:
         raise StrataError(
             f"Cannot load the compiled kernels: {error}. Delete that file to compile again. If its disk is mounted "

@@ -4,11 +4,12 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "../tiers/tiers.h"
 #include "forecast.h"
 #include "shortlist.h"
 
-enum { VRAM, RAM, ON_FILE };
 enum { MOST_MOVES = LONGEST_SHORTLIST };  // into one tier, of one kind, at a time
+enum { BLOCK = 256, DIGIT_BITS = 11 };
 enum { DOOMED = 8 };                      // the least likely of this many in RAM is about to be evicted
 // A move is two transfers, a hit saves about one, and a lead in rate lasts some 24 tokens.
 static const float PAYING_LEAD = 2.0f / 24;
@@ -29,16 +30,21 @@ typedef struct {
     for (int64_t layer = 0; layer < (f)->layers; layer++)        \
         for (int64_t e = layer * (f)->experts, end = e + (f)->experts * ((f)->kinds[layer] == (kind)); e < end; e++)
 
-// The least likely of a kind and tier, or with a sign of -1 the likeliest. Few pass the bar, so that is tested first.
-static Shortlist extremes(const Follow *f, int64_t kind, int tier, float sign, int most, float bar) {
+// The least likely of a kind and tier, or with a sign of -1 the likeliest. Few pass the bar, so a vector loop tests that
+// first, for a block at a time.
+static Shortlist extremes(const Follow *f, int64_t kind, uint8_t tier, float sign, int most, float bar) {
     Shortlist list = {.most = most};
-    const float *rates = f->rates;
-    const uint8_t *tiers = f->tiers;
-    EACH_EXPERT(e, f, kind)
-    if ((sign * rates[e] < bar) & (tiers[e] == tier)) {
-        offer(&list, sign * rates[e], e);
-        bar = fminf(bar, bar_of(&list));
-    }
+    for (int64_t layer = 0; layer < f->layers; layer++)
+        for (int64_t id = 0; id < f->experts && f->kinds[layer] == kind; id += BLOCK) {
+            int64_t first = layer * f->experts + id, count = f->experts - id < BLOCK ? f->experts - id : BLOCK;
+            const float *rates = f->rates + first;
+            const uint8_t *tiers = f->tiers + first;
+            uint8_t passes[BLOCK] = {0};
+            for (int64_t i = 0; i < count; i++) passes[i] = (sign * rates[i] < bar) & (tiers[i] == tier);
+            for (const uint8_t *at = passes; (at = memchr(at, 1, passes + BLOCK - at)); at++)
+                offer(&list, sign * rates[at - passes], first + (at - passes));
+            if (bar_of(&list) < bar) bar = bar_of(&list);
+        }
     return list;
 }
 
@@ -58,31 +64,39 @@ static int64_t admit(const Follow *f, int64_t kind, const Shortlist *rising, flo
     return trade(f, rising, &held, vram_lead, count);
 }
 
+static int32_t digit_of(float value, int shift) {
+    union { float value; uint32_t bits; } same = {value};
+    return same.bits >> shift & ((1 << DIGIT_BITS) - 1);
+}
+
+// Of values that are not negative, whose bits rise with them. It narrows them down by digit, with no branch to miss.
 static float nth_lowest(float *values, int64_t count, int64_t nth) {
-    for (int64_t low = 0, high = count - 1; low < high;) {
-        float pivot = values[nth], other;
-        int64_t i = low, j = high;
-        while (i <= j) {
-            while (values[i] < pivot) i++;
-            while (values[j] > pivot) j--;
-            if (i <= j) other = values[i], values[i++] = values[j], values[j--] = other;
+    for (int shift = 3 * DIGIT_BITS; (shift -= DIGIT_BITS) >= 0;) {
+        int32_t counts[1 << DIGIT_BITS] = {0}, digit = 0;
+        for (int64_t i = 0; i < count; i++) counts[digit_of(values[i], shift)]++;
+        while (nth >= counts[digit]) nth -= counts[digit++];
+        int64_t kept = 0;
+        for (int64_t i = 0; i < count; i++) {
+            float value = values[kept] = values[i];
+            kept += digit_of(value, shift) == digit;
         }
-        if (j < nth) low = i;
-        if (nth < i) high = j;
+        count = kept;
     }
-    return values[nth];
+    return values[0];
 }
 
 // In VRAM, an expert that RAM would not keep costs file reads. Any lead pays for replacing it.
 static void discount_doomed(const Follow *f, int64_t kind) {
-    int64_t in_ram = 0, in_vram = 0, on_file = 0;
-    EACH_EXPERT(e, f, kind) {
-        f->scratch[in_ram] = f->rates[e];
-        in_ram += f->tiers[e] == RAM, in_vram += f->tiers[e] == VRAM, on_file += f->tiers[e] == ON_FILE;
-    }
-    if (!in_ram || !in_vram || !on_file) return;
-    float frontier = nth_lowest(f->scratch, in_ram, in_ram / DOOMED);
-    EACH_EXPERT(e, f, kind) f->rates[e] -= PAYING_LEAD * ((f->tiers[e] == VRAM) & (f->rates[e] < frontier));
+    float *restrict rates = f->rates, *restrict scratch = f->scratch;
+    const uint8_t *restrict tiers = f->tiers;
+    int64_t in_ram = 0;
+    uint8_t in_vram = false, on_file = false;
+    EACH_EXPERT(e, f, kind) in_vram |= tiers[e] == VRAM, on_file |= tiers[e] == ON_FILE;
+    if (!in_vram || !on_file) return;
+    EACH_EXPERT(e, f, kind) scratch[in_ram] = rates[e], in_ram += tiers[e] == RAM;
+    if (!in_ram) return;
+    float frontier = nth_lowest(scratch, in_ram, in_ram / DOOMED);
+    EACH_EXPERT(e, f, kind) rates[e] -= PAYING_LEAD * ((tiers[e] == VRAM) & (rates[e] < frontier));
 }
 
 // `routed` is [layers, tokens, used]. False if it has an id that is no expert's.
@@ -119,12 +133,14 @@ int64_t follow_keep(const Follow *f, const int64_t *read, int64_t read_count) {
 
 // The moves that have to pay: from the file for what was lost, and from RAM to VRAM. Returns their number.
 int64_t follow_plan(const Follow *f) {
-    int64_t count = 0;
+    int64_t size = f->layers * f->experts, count = 0;
     forecast_rates(f->forecast, f->rates);
     for (int64_t kind = 0; kind < f->kind_count; kind++) {
         Shortlist lost = {.most = MOST_MOVES};
-        EACH_EXPERT(e, f, kind)
-        if (f->lost[e] && f->tiers[e] == ON_FILE) offer(&lost, -f->rates[e], e);
+        for (const bool *at = f->lost; (at = memchr(at, true, f->lost + size - at)); at++) {
+            int64_t e = at - f->lost;
+            if (f->kinds[e / f->experts] == kind && f->tiers[e] == ON_FILE) offer(&lost, -f->rates[e], e);
+        }
         int64_t first = count;
         count = admit(f, kind, &lost, PAYING_LEAD, PAYING_LEAD, count);
         discount_doomed(f, kind);
@@ -135,6 +151,6 @@ int64_t follow_plan(const Follow *f) {
         Shortlist rising = extremes(f, kind, RAM, -1, held.count, -(held.keys[0] + PAYING_LEAD));
         count = trade(f, &rising, &held, PAYING_LEAD, count);
     }
-    memset(f->lost, 0, f->layers * f->experts);
+    memset(f->lost, 0, size);
     return count;
 }

@@ -41,18 +41,25 @@ void forecast_close(Forecast *forecast) { free(forecast); }
 
 static uint16_t *token_at(const Forecast *f, int64_t time) { return f->tokens + time % MEMORY * f->layers * f->used; }
 
+// A pass has emptied the caches, and these runs are too short for the processor to see them coming.
+static void prefetch(const void *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at);
+}
+
 static void add_gain(const Forecast *f, const uint16_t *ids, float gain, float *rates) {
     for (int64_t layer = 0; layer < f->layers; layer++, rates += f->experts)
         for (int64_t rank = 0; rank < f->used; rank++) rates[*ids++] += gain;
 }
 
 void forecast_add(Forecast *f, const int32_t *routed, int64_t tokens) {
-    float decay[HORIZONS];
-    for (int h = 0; h < HORIZONS; h++) {
-        decay[h] = powf(0.5f, 1 / HALF_LIVES[h]);
-        float kept = powf(decay[h], tokens), *rates = f->rates + h * f->size;
-        for (int64_t e = 0; e < f->size; e++) rates[e] = rates[e] * kept + (1 - kept) * f->floor[e];
-    }
+    float decay[HORIZONS], kept[HORIZONS];
+    for (int h = 0; h < HORIZONS; h++) decay[h] = powf(0.5f, 1 / HALF_LIVES[h]), kept[h] = powf(decay[h], tokens);
+    for (int64_t first = 0; first < f->size; first += f->experts)  // by layer, so that all arrays stream in together
+        for (int h = 0; h < HORIZONS; h++) {
+            float *rates = f->rates + h * f->size + first, *floor = f->floor + first;
+            prefetch(rates + f->experts, f->experts * sizeof *rates);
+            for (int64_t e = 0; e < f->experts; e++) rates[e] = rates[e] * kept[h] + (1 - kept[h]) * floor[e];
+        }
     for (int64_t t = 0; t < tokens; t++, f->count++) {
         uint16_t *ids = token_at(f, f->count);
         for (int64_t layer = 0; layer < f->layers; layer++)
@@ -72,11 +79,14 @@ static void find_overlaps(Forecast *f, const float *rates, float *restrict overl
     int64_t places = f->count < MEMORY ? f->count : MEMORY;
     for (int64_t i = 0; i * f->stride < f->layers * f->used; i++) {
         int64_t layer = i * f->stride / f->used;
+        if (i + 1 < SIGNATURE) prefetch(f->signatures[i + 1], places * sizeof(uint16_t));
         const uint16_t *latest = token_at(f, f->count - 1) + layer * f->used;
         for (int64_t rank = 0; rank < f->used; rank++) {
-            float rarity = fmaxf(1 - rates[layer * f->experts + latest[rank]], 0.01f);
+            float rarity = 1 - rates[layer * f->experts + latest[rank]];
+            rarity = rarity > 0.01f ? rarity : 0.01f;
             f->surprise[latest[rank]] = rarity * rarity;
         }
+#pragma GCC unroll 4
         for (int64_t place = 0; place < places; place++) overlaps[place] += f->surprise[f->signatures[i][place]];
         for (int64_t rank = 0; rank < f->used; rank++) f->surprise[latest[rank]] = 0;
     }
@@ -89,6 +99,9 @@ void forecast_sharpen(Forecast *f, float *rates) {
     find_overlaps(f, rates, overlaps);
     Shortlist alike = {.most = LIKENESSES};
     for (int64_t i = 0; i < earlier; i++) offer(&alike, -overlaps[(oldest + i) % MEMORY], i);
+    const uint16_t *sequels[LIKENESSES * SEQUEL];
+    for (int i = 0; i < LIKENESSES * SEQUEL; i++)
+        prefetch(sequels[i] = token_at(f, oldest + alike.items[i / SEQUEL] + 1 + i % SEQUEL), f->layers * f->used * sizeof(uint16_t));
 
     for (int i = 0; i < LIKENESSES; i++) {
         float likeness = -alike.keys[i] / overlaps[(f->count - 1) % MEMORY];
@@ -96,8 +109,12 @@ void forecast_sharpen(Forecast *f, float *rates) {
     }
     for (int step = 0; step < SEQUEL; step++) all_steps += steps[step] = step ? steps[step - 1] * FADING : 1;
     float share = TRUST / (all_weights + DOUBT), kept = 1 - share * all_weights;
-    for (int64_t e = 0; e < f->size; e++) rates[e] *= kept;
-    for (int i = 0; i < LIKENESSES; i++)
-        for (int step = 0; step < SEQUEL; step++)
-            add_gain(f, token_at(f, oldest + alike.items[i] + 1 + step), share * weights[i] * steps[step] / all_steps, rates);
+    float gains[LIKENESSES * SEQUEL];
+    for (int i = 0; i < LIKENESSES * SEQUEL; i++) gains[i] = share * weights[i / SEQUEL] * steps[i % SEQUEL] / all_steps;
+    for (int64_t layer = 0; layer < f->layers; layer++, rates += f->experts) {  // a layer's rates stay in the first cache
+        for (int64_t e = 0; e < f->experts; e++) rates[e] *= kept;
+        for (int i = 0; i < LIKENESSES * SEQUEL; i++)
+#pragma GCC unroll 2
+            for (int64_t rank = 0; rank < f->used; rank++) rates[sequels[i][layer * f->used + rank]] += gains[i];
+    }
 }

@@ -22,7 +22,6 @@ from strata.engine.speculator import Speculator
 from strata.errors import StrataError
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
-from strata.tiers.stopwatch import Stopwatch
 
 OnProgress = Callable[[int, int], None]  # (position, the prompt's length): before the first chunk, and after each
 
@@ -59,7 +58,9 @@ class Engine:
         self.position = 0
         self.reused = 0  # tokens of the last prompt that the cache spared
         self._last_pass: Sequence[int] = ()
-        self._in_passes, self._between_windows_s = Stopwatch(), 0.0
+        self._output: Output | None = None  # of the last window, and its logits by token
+        self._rows: list[NDArray[np.float32]] = []
+        self._in_passes_s = self._between_windows_s = 0.0
 
     def generate(
         self,
@@ -160,16 +161,17 @@ class Engine:
     def _python_clock(self) -> float:
         """It stands still during passes, and while a move waits for a copy or a read."""
         drafting_s = self._drafter.in_passes.seconds if self._drafter else 0
-        return time.perf_counter() - self._in_passes.seconds - drafting_s - self.tiering.waits.seconds
+        return time.perf_counter() - self._in_passes_s - drafting_s - self.tiering.waits.seconds
 
     def _verify(self, window: list[int], sampler: Sampler, seed: int, end_ids: Collection[int]) -> list[int]:
         """Samples as plain decoding would, for as long as each sample is the draft that the next row has seen."""
         tokens: list[int] = []
-        output = self._window(window)
-        rows = output.values if output.summary is None else map(summarised, output.values, output.summary)
-        for logits, draft in zip(rows, [*window[1:], None], strict=True):
+        if (output := self._window(window)) is not self._output:  # a program's views are mostly the same every time
+            rows = output.values if output.summary is None else map(summarised, output.values, output.summary)
+            self._output, self._rows = output, list(rows)
+        for logits in self._rows:
             tokens.append(sampler.pick(logits, seed, self.position + len(tokens) + 1))
-            if tokens[-1] != draft or tokens[-1] in end_ids:
+            if len(tokens) == len(window) or tokens[-1] != window[len(tokens)] or tokens[-1] in end_ids:
                 break
         return tokens
 
@@ -183,8 +185,9 @@ class Engine:
     def _run(self, program: Program, tokens: Sequence[int]) -> Output:
         self._cache.forget(self.position)
         self._last_pass = tokens
-        with self._in_passes:
-            output = program(tokens, self.position)
+        started = time.perf_counter()
+        output = program(tokens, self.position)
+        self._in_passes_s += time.perf_counter() - started
         self.store.file.check_unchanged()  # before anything is made of what the pass has read
         return output
 
@@ -197,6 +200,6 @@ class Engine:
 def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
     if not tokens:
         raise StrataError("The prompt has no tokens.")
-    for token in (min(tokens), max(tokens)):
+    for token in tokens:
         if not 0 <= token < vocabulary:
             raise StrataError(f"The token id {token} is outside the model's vocabulary of {vocabulary:,}.")

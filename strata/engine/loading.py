@@ -1,8 +1,7 @@
 """Loads a model onto a device, and sets its placement, routing and lookahead policies to work."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,10 +14,13 @@ from strata.engine.fill import start_fill
 from strata.engine.settings import Settings
 from strata.engine.tiering import Tiering
 from strata.models.model import Model, Network
+from strata.policies.follow import Follow
 from strata.policies.lookahead import Decision, Lookahead, Never
-from strata.policies.placement import Placement, Static
+from strata.policies.lru import Lru
+from strata.policies.placement import Adaptive, Placement, Static
 from strata.policies.routing import TailSkip
 from strata.policies.speculation import Plain, Speculation
+from strata.tiers.background import Threads
 from strata.tiers.mover import Mover
 from strata.tiers.store import TieredStore
 
@@ -64,8 +66,9 @@ def load(
     }
     _log.info(f"Lookahead is {decisions['lookahead']}: {decision.reason}.")
 
-    background = ThreadPoolExecutor(_MOVER_THREADS, "mover") if settings.adapt_async else None
-    if background:
-        resources.callback(background.shutdown, cancel_futures=True)
-    tiering = Tiering(store, Mover(store, background), policies.placement, TailSkip(settings.skip_rank), ranking)
+    background = resources.enter_context(closing(Threads(_MOVER_THREADS))) if settings.adapt_async else None
+    # Where nothing can move, a user's own policy may still want to watch.
+    is_idle = type(policies.placement) in (Adaptive, Lru, Follow) and store.sole_tier is not None
+    placement = Static() if is_idle else policies.placement
+    tiering = Tiering(store, Mover(store, background), placement, TailSkip(settings.skip_rank), ranking)
     return Loaded(store, backend, network, tiering, decisions)

@@ -16,29 +16,31 @@ class Summarised(np.ndarray[tuple[int], np.dtype[np.float32]]):
     """
 
     summary: NDArray[np.float32] | None = None
+    peaks: NDArray[np.float32]  # the summary's first row
+    plain: NDArray[np.float32]  # the same values, and quicker to slice
 
 
 def summarised(values: NDArray[np.float32], summary: NDArray[np.float32]) -> Summarised:
     logits = values.view(Summarised)
-    logits.summary = summary
+    logits.summary, logits.peaks, logits.plain = summary, summary[0], values
     return logits
 
 
+def best_of(values: NDArray[np.float32]) -> int | None:
+    """The lowest id on ties. None unless all are finite."""
+    if isinstance(values, Summarised) and values.summary is not None:
+        block = int(values.peaks.argmax())  # the first NaN, if there is one
+        first, are_finite = block * SUMMARY_BLOCK, math.isfinite(values.peaks.item(block))
+        return first + int(values.plain[first : first + SUMMARY_BLOCK].argmax()) if are_finite else None
+    best = int(values.argmax())
+    return best if math.isfinite(values.item(best)) and math.isfinite(values.min()) else None
+
+
 class Logits:
-    def __init__(self, values: NDArray[np.float32]) -> None:
+    def __init__(self, values: NDArray[np.float32], best: int) -> None:
         self.values = np.asarray(values)
         self._summary = values.summary if isinstance(values, Summarised) else None
-        if self._summary is None:
-            self.best = int(self.values.argmax())  # the first NaN, if there is one
-            other = self.values.min()
-        else:
-            block = int(self._summary[0].argmax())
-            self.best = block * SUMMARY_BLOCK + int(
-                self.values[block * SUMMARY_BLOCK : (block + 1) * SUMMARY_BLOCK].argmax()
-            )
-            other = self._summary[0, block]
-        self.top: np.float32 = self.values[self.best]
-        self.are_finite = math.isfinite(self.top) and math.isfinite(other)
+        self.top: np.float32 = self.values[best]
 
     def likeliest(self, count: int) -> NDArray[np.intp]:
         """Best first, and the lowest id on ties."""

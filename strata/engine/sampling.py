@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.engine.logits import Logits
+from strata.engine.logits import Logits, best_of
 from strata.errors import StrataError
 
 _FIRST_CANDIDATES, _BLOCK, _DRAWS = 32, 1024, 64
@@ -34,10 +34,11 @@ class Sampler:
             raise StrataError(f"min_p is {self.min_p}; it must be from 0 to 1.")
 
     def pick(self, logits: NDArray[np.float32], seed: int, position: int) -> int:
-        if not (row := Logits(logits)).are_finite:
+        if (best := best_of(logits)) is None:
             raise StrataError(f"The logits at position {position} are not finite. The model file may be damaged.")
         if self.temperature == 0:
-            return row.best
+            return best
+        row = Logits(logits, best)
         draw, temperature = _draws(seed, position // _DRAWS)[position % _DRAWS], max(self.temperature, _COLDEST)
         if not self.top_k and self.top_p == 1 and not self.min_p:
             return _among_all(row.weights(temperature), draw)

@@ -46,10 +46,13 @@ class Speculator:
             self.decision = f"off: {_NO_HEAD}" if headless else "off"
         else:
             self.decision = f"{type(policy).__name__.lower()}, window {policy.window}"
+        self._is_off = type(self.policy) is Plain  # so it needs no timings
         self.counts = {"drafts_offered": 0, "drafts_accepted": 0}
 
     def draft(self, token: int, position: int, room: int) -> list[int]:
         """A window of at most `room` tokens: `token`, which is to go at `position`, and the drafts."""
+        if self._is_off:
+            return [token]
         self._started = time.perf_counter()
         most = min(self.policy.widest, room) - 1
         head = self._drafter.drafts(token, position) if self._drafter else iter(())
@@ -59,6 +62,8 @@ class Speculator:
 
     def adapt(self, window: Sequence[int], tokens: Sequence[int]) -> None:
         """`tokens` are what the last drafted window gave."""
+        if self._is_off:
+            return
         self.counts["drafts_offered"] += len(window) - 1
         self.counts["drafts_accepted"] += sum(draft == token for draft, token in zip(window[1:], tokens, strict=False))
         timing = Timing(len(window), time.perf_counter() - self._drafted, self._drafted - self._started)

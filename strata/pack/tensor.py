@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +17,27 @@ from numpy.typing import NDArray
 from strata.errors import StrataError
 from strata.pack.formats import Format
 
+_STAMPED = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
+
 
 class Stamp(NamedTuple):
-    """Tells a file from one that has been written to, or put in its place."""
+    """It changes with any write, even one that sets the modification time back, and with the file behind a name."""
 
     size: int
     modified_ns: int
+    changed_ns: int
+    inode: int
 
     @staticmethod
     def of(descriptor: int) -> "Stamp":
-        status = os.fstat(descriptor)
-        return Stamp(status.st_size, status.st_mtime_ns)
+        return Stamp(*_STAMPED(os.fstat(descriptor)))
+
+    def fits(self, file: str | int) -> bool:
+        """Not if the file is gone."""
+        try:
+            return self == _STAMPED(os.stat(file))  # noqa: PTH116 (or a descriptor)
+        except OSError:
+            return False
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Tensor:
         try:
             with self.path.open("rb") as file:
                 yield file
-                if self.stamp not in (None, Stamp.of(file.fileno())):
+                if self.stamp and not self.stamp.fits(file.fileno()):
                     raise StrataError(f"{self.path} changed while it was in use. Run again.")
         except OSError as error:
             raise StrataError(f"Cannot read {self.name} from {self.path}: {error.strerror}.") from error

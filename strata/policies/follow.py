@@ -4,19 +4,22 @@ The forecast and the rules are in kernels/policies.
 """
 
 import ctypes
+import struct
 import weakref
 from ctypes import c_bool, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.memory import address_of
+from strata.backends.native import supported_simd
 from strata.c_compiler import declared, load_c
 from strata.paths import shipped
 from strata.policies.placement import Attentive, Start, Swap
 
 _ROUND = 4  # windows between the moves that cost something
+_PAIR, _swap = struct.Struct("qq"), partial(tuple.__new__, Swap)  # which, unlike Swap(), runs no Python
 _SIGNATURES = {
     "forecast_open": (c_void_p, [c_int64, c_int64, c_int64, c_void_p]),
     "forecast_close": (None, [c_void_p]),
@@ -43,6 +46,7 @@ class Follow(Attentive):
         self._fields = np.array(  # as Follow in kernels/policies/follow.c
             [forecast, layers, experts, start.used, len(sizes), *map(address_of, self._arrays)], np.uint64
         )
+        self._packed_swaps = self._swaps.data.cast("B")
         self._state, self._routing, self._windows = address_of(self._fields), (layers, start.used), 0
 
     def observe_prompt(self, routed: NDArray[np.int32]) -> None:
@@ -58,17 +62,22 @@ class Follow(Attentive):
         self._tiers[:] = tiers
         if (count := self._native.follow_keep(self._state, read.astype(np.int64, copy=False).tobytes(), read.size)) < 0:
             raise ValueError("read must hold experts, each as layer * experts + id")
-        return list(map(Swap._make, self._swaps[:count].tolist()))
+        return self._first_swaps(count)
 
     def plan(self, tiers: NDArray[np.uint8]) -> list[Swap]:
         if self._windows < _ROUND:
             return []
         self._tiers[:], self._windows = tiers, 0
-        return list(map(Swap._make, self._swaps[: self._native.follow_plan(self._state)].tolist()))
+        return self._first_swaps(self._native.follow_plan(self._state))
+
+    def _first_swaps(self, count: int) -> list[Swap]:
+        return list(map(_swap, _PAIR.iter_unpack(self._packed_swaps[: count * _PAIR.size])))
 
 
 @cache
 def _library() -> ctypes.CDLL:
+    kernels = shipped("kernels")
+    sources = [*sorted((kernels / "policies").glob("*.[ch]")), kernels / "tiers/tiers.h"]
     # Without contraction, every processor comes to the same decisions.
-    library = load_c("follow", sorted((shipped("kernels") / "policies").glob("*.[ch]")), ["-O3", "-ffp-contract=off"])
-    return declared(library, _SIGNATURES)
+    flags = ["-O3", "-ffp-contract=off", *["-mavx2"] * ("avx2" in supported_simd())]
+    return declared(load_c("follow", sources, flags, holds_gil=True), _SIGNATURES)

@@ -17,6 +17,7 @@ from strata.backends.native import load_library
 from strata.errors import StrataError
 from strata.pack.experts import ExpertLayout
 from strata.pack.split import part_paths
+from strata.pack.tensor import Stamp
 from strata.tiers.spares import Spares
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class FileTier:
         self._counts = np.zeros(len(READ_COUNTS), np.int64)
         with ExitStack() as files:
             self._descriptors = np.array([_open(path, os.O_DIRECT, files) for path in self._paths], np.int32)
-            self._stamps = list(map(_stamp, self._descriptors.tolist()))
+            self._stamps = dict(zip(map(str, self._paths), map(Stamp.of, self._descriptors.tolist()), strict=True))
             for matrix in {matrix.path: matrix for layer in layout.matrices for matrix in layer}.values():
                 with matrix.opened():  # refuses a file that has changed since its header gave the layout
                     pass
@@ -104,17 +105,11 @@ class FileTier:
         arrays = address_of(descriptors), address_of(experts), address_of(slots)
         self.check(self._library.file_read(self.handle, *arrays, len(experts)))
 
-    def _changed(self) -> Path | None:
-        return next((path for path, then in zip(self._paths, self._stamps, strict=True) if _stamp(path) != then), None)
-
-
-def _stamp(file: Path | int) -> tuple[int, ...]:
-    """It changes with any write, even one that sets the modification time back, and with the file behind a name."""
-    try:
-        status = os.stat(file)  # noqa: PTH116 (or a descriptor)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def _changed(self) -> str | None:
+        for path, stamp in self._stamps.items():
+            if not stamp.fits(path):
+                return path
+        return None
 
 
 def _map(descriptor: int, path: Path) -> NDArray[np.uint8]:

@@ -29,7 +29,7 @@ class Loader:
         self._reads: list[Future[None]] = []
         self._uploads: list[Future[None]] = []
         # The way to VRAM is through the spare slots, which are pinned and have no other use yet.
-        self._stages = {size: SimpleQueue[int]() for size in spares.lodgings}
+        self._stages = {size: SimpleQueue[int]() for size in layout.slot_bytes.tolist()}
         for slot, size in spares.table[["slot", "bytes"]].tolist():
             self._stages[size].put(slot)
 

@@ -1,196 +1,153 @@
 """Carries out the swaps that policies ask for, at once or beside decoding.
 
-A move is a generator. It yields each slow step, a copy or a read, and changes the table only in between, on the
-engine's thread and outside any pass. A step writes to a slot that the table does not name, so no pass sees half an
-expert. Copies go to the store in batches, since handing one over costs more than a move's own bookkeeping.
+kernels/tiers/moves.c keeps the books, on the engine's thread and outside any pass, and asks for the slow steps. Copies
+go to the store in batches, since handing one over costs more than a move's own bookkeeping.
 """
 
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future, wait
-from dataclasses import dataclass
+import ctypes
+from array import array
+from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.memory import address_of
 from strata.errors import StrataError
-from strata.tiers.residency import FILE, MOVING, RAM, VRAM, Tier
+from strata.tiers.background import Background
+from strata.tiers.native import fields, library
+from strata.tiers.residency import Tier
 from strata.tiers.stopwatch import Stopwatch
-from strata.tiers.store import Copy, Store
+from strata.tiers.store import Store
 
-Pair = tuple[int, int]  # (incoming, outgoing)
-
-
-class _Read(NamedTuple):
-    expert: int
-    slot: int
+# Into VRAM, from either tier; from the file to RAM; reads of bytes that were no longer in a spare slot.
+_COUNTS = "vram_moves ram_moves promotion_reads"
+_MOVE_WORDS, _LEAST_BATCH = 8, 1024
+_UNKNOWN, _IS_MOVING, _NO_FASTER = 1, 2, 3
 
 
-_Move = Iterator[Copy | _Read]
-_Moves = dict[Pair, _Move]
-
-
-@dataclass
-class MoveCounts:
-    vram_moves: int = 0  # into VRAM, from either tier
-    ram_moves: int = 0  # from the file to RAM
-    promotion_reads: int = 0  # made for a move, because the bytes were no longer in a spare slot
+class _Books(ctypes.Structure):  # as Moves in kernels/tiers/moves.c
+    _fields_ = fields(
+        "tiers vram ram settled scratch slot_bytes spares lodgings copies reads fresh moves",
+        "size experts spare_count lodging_count most_copies mapped count copy_count read_count",
+        _COUNTS,
+    )
 
 
 class Mover:
-    def __init__(self, store: Store, background: Executor | None = None) -> None:
-        self._store, self._background = store, background
-        self._sizes: list[int] = np.repeat(store.layout.slot_bytes, store.layout.experts).tolist()
-        self.counts = MoveCounts()
+    def __init__(self, store: Store, background: Background | None = None) -> None:
+        self._store, self._background, self._native = store, background, library()
+        spares, lodgings = store.spares.table, store.spares.lodgings
+        self._settled, self._scratch = store.tiers.copy(), store.tiers.flatten()
+        self._settled.flags.writeable = False
+        self._copies = np.zeros((max(len(lodgings), _LEAST_BATCH), 3), np.int64)
+        self._reads, self._fresh = np.zeros((len(lodgings), 2), np.int64), np.zeros(len(spares), np.int64)
+        self._moves = np.zeros((0, _MOVE_WORDS), np.int64)
+        self._slot_bytes = np.array(store.layout.slot_bytes, np.int64)
+        arrays: list[NDArray[Any]] = [store.tiers, store.vram, store.ram, self._settled, self._scratch]
+        arrays += [self._slot_bytes, spares, lodgings, self._copies, self._reads, self._fresh, self._moves]
+        sizes = store.tiers.size, store.layout.experts, len(spares), len(lodgings), len(self._copies)
+        self._books = _Books(*map(address_of, arrays), *sizes, store.mapped)
+        self._address = ctypes.addressof(self._books)
         self.waits = Stopwatch()  # for the copies and reads of moves that are made at once
-        self._queued: list[Pair] = []
-        self._running: dict[Future[None], _Moves] = {}
+        self.idle = True
+        self._batch = 0  # the job number of the latest copies. A read has that of its expert.
         self._is_cut_short = False  # so the table may name slots whose bytes never came
 
-    @property
-    def idle(self) -> bool:
-        return not (self._queued or self._running)
+    def counters(self) -> dict[str, int]:
+        return {name: getattr(self._books, name) for name in _COUNTS.split()}
 
-    def settled_tiers(self) -> NDArray[np.uint8]:
-        """The table, with MOVING for each expert whose move is still to end."""
-        tiers = self._store.tiers.copy()
-        if not self.idle:
-            tiers.put(np.fromiter(chain(*self._queued, self._busy()), np.intp), MOVING)
-        return tiers
+    def turn(self) -> int:
+        """Of the latest read that is still in a spare slot."""
+        turn: int = self._native.moves_turn(self._address)
+        return turn
 
-    def start(self, swaps: Iterable[Pair]) -> None:
+    def read_since(self, turn: int) -> tuple[NDArray[np.int64], NDArray[np.uint8]] | None:
+        """If spare slots hold later reads: those that may be kept, oldest first, and the table with MOVING in it."""
+        count = self._native.moves_find_fresh(self._address, turn)
+        return None if count < 0 else (self._fresh[:count].copy(), self._settled)
+
+    def start(self, swaps: Iterable[tuple[int, int]]) -> None:
         """In each, `incoming` takes the place of `outgoing`, in a faster tier, and `outgoing` takes its place."""
-        if not (pairs := [(int(incoming), int(outgoing)) for incoming, outgoing in swaps]):
+        if not (swaps := list(swaps)):
             return
-        self._check(pairs)
+        if len(experts := array("q", map(int, chain.from_iterable(swaps)))) != 2 * len(swaps):
+            raise StrataError("The placement policy gave a swap that is not a pair of experts.")
+        if (needed := self._books.count + len(swaps)) > len(self._moves):
+            self._moves = np.resize(self._moves, (2 * needed, _MOVE_WORDS))
+            self._books.moves = address_of(self._moves)
+        if refusal := self._native.moves_queue(self._address, experts.tobytes(), len(swaps)):
+            index, problem = divmod(refusal, 8)
+            raise self._refusal(experts[2 * index], experts[2 * index + 1], problem)
         if self._background:
-            self._queued += pairs
-            self._go_on({})
+            self._go_on()
         else:
-            self._is_cut_short = True
-            self._make_at_once(pairs)
-            self._is_cut_short = False
+            self._make_at_once()
 
     def advance(self) -> None:
         """Between passes: takes each move whose step has ended one step further."""
         self._require_whole()
-        landed: _Moves = {}
-        for job in [job for job in self._running if job.done()]:
-            job.result()
-            landed |= self._running.pop(job)
-        if landed or self._queued:
-            self._go_on(landed)
+        if self._background and not self._background.ended.empty():
+            self._land()
 
     def finish(self) -> None:
         self._require_whole()
         while not self.idle:
-            wait(self._running)
-            self.advance()
+            self._land()
 
     def _require_whole(self) -> None:
         if self._is_cut_short:
             raise StrataError("An interrupt or an error came while experts were moving. Load the model again.")
 
-    def _make_at_once(self, pairs: list[Pair]) -> None:
-        """No pass runs meanwhile, so the table may be ahead of the copies. A read can fail, and is waited for."""
-        copies: list[Copy] = []
-        for pair in pairs:
-            for step in self._move(*pair):
-                if isinstance(step, _Read):
-                    with self.waits:
-                        self._store.copy_all(copies)
-                        self._store.read(*step)
-                    copies = []
-                else:
-                    copies.append(step)
-        if copies:
-            with self.waits:
-                self._store.copy_all(copies)
+    def _make_at_once(self) -> None:
+        books, self._is_cut_short = self._books, True
+        self._store.version += 1
+        while books.count:
+            self._native.moves_hurry(self._address)
+            if books.copy_count or books.read_count:
+                copies, reads = self._copies[: books.copy_count].tolist(), self._reads[: books.read_count].tolist()
+                with self.waits:
+                    self._store.copy_all(copies)
+                    for read in reads:
+                        self._store.read(*read)
+        self._is_cut_short = False
 
-    def _go_on(self, landed: _Moves) -> None:
-        """With those moves, and then with the queued. Each waits for earlier ones of either expert, and a lodging."""
-        steps = {pair: (move, step) for pair, move in landed.items() if (step := next(move, None))}
-        queued, self._queued = self._queued, []
-        busy = {*self._busy(), *chain.from_iterable(steps)} if queued else set()
-        for pair in queued:
-            if busy.isdisjoint(pair) and (self._lodgings(pair[0]) or self._is_free(*pair)):
-                if not (step := next(move := self._move(*pair), None)):
-                    continue
-                steps[pair] = move, step
-            else:
-                self._queued.append(pair)
-            busy.update(pair)
-        self._submit(steps)
-
-    def _submit(self, steps: dict[Pair, tuple[_Move, Copy | _Read]]) -> None:
-        """All copies as one job, which goes first, and each read as its own."""
+    def _land(self) -> None:
+        """Waits for a job to end, and goes on with all that have. An interrupt of that wait loses nothing."""
         assert self._background
-        copies = [step for _, step in steps.values() if not isinstance(step, _Read)]
-        copying = self._running.setdefault(self._background.submit(self._store.copy_all, copies), {}) if copies else {}
-        for pair, (move, step) in steps.items():
-            if isinstance(step, _Read):
-                self._running[self._background.submit(self._store.read, *step)] = {pair: move}
-            else:
-                copying[pair] = move
+        ended = [self._background.ended.get()]
+        self._is_cut_short = True
+        while not self._background.ended.empty():
+            ended.append(self._background.ended.get())
+        landed = array("q")
+        for number, error in ended:
+            if error:
+                raise error
+            landed.append(number)
+        self._go_on(landed.tobytes())
 
-    def _move(self, incoming: int, outgoing: int) -> _Move:
-        store, size = self._store, self._sizes[incoming]
-        (source, bytes_in), (target, place) = store.where(incoming), store.where(outgoing)
-        spare = self._spare_with(incoming) if source == FILE else None
-        if spare is not None and target == RAM:
-            store.settle(outgoing, FILE, 0)
-            store.settle(incoming, RAM, store.spares.trade(spare, place))
-            self.counts.ram_moves += 1
-            return
+    def _go_on(self, landed: bytes = b"") -> None:
+        """With the moves of those jobs, and then the queued. All copies are one job, and each read is its own."""
+        assert self._background
+        books, background, self._is_cut_short = self._books, self._background, True
+        self._batch -= 1
+        self._store.version += 1
+        self._native.moves_advance(self._address, landed, len(landed) // 8, self._batch)
+        if books.copy_count:
+            background.submit(self._batch, self._store.copy_all, self._copies[: books.copy_count].tolist())
+        if books.read_count:
+            for expert, slot in self._reads[: books.read_count].tolist():
+                background.submit(expert, self._store.read, expert, slot)
+        self.idle, self._is_cut_short = not books.count, False
 
-        lodgings = store.spares.lodgings[size]
-        lodging = lodgings.pop()
-        if source == RAM:
-            yield lodging, place, size
-        elif spare is not None:
-            bytes_in = store.spares.trade(spare, lodging)
+    def _refusal(self, incoming: int, outgoing: int, problem: int) -> StrataError:
+        if problem == _UNKNOWN:
+            reason = f"the model has {self._scratch.size} experts"
+        elif problem == _IS_MOVING:
+            reason = "one of them is moving"
+        elif problem == _NO_FASTER:
+            reason = f"{Tier(self._scratch[outgoing]).name} is no faster than {Tier(self._scratch[incoming]).name}"
         else:
-            self.counts.promotion_reads += 1
-            yield _Read(incoming, bytes_in := lodging)
-        store.settle(outgoing, source, lodging)
-
-        if target == VRAM:
-            yield place, bytes_in, size
-            self.counts.vram_moves += 1
-        else:
-            place, bytes_in = bytes_in, place
-            self.counts.ram_moves += 1
-        store.settle(incoming, target, place)
-        lodgings.append(bytes_in)
-
-    def _busy(self) -> Iterator[int]:
-        return chain.from_iterable(chain.from_iterable(self._running.values()))
-
-    def _spare_with(self, expert: int) -> int | None:
-        return None if self._store.mapped else self._store.spares.find(expert)
-
-    def _is_free(self, incoming: int, outgoing: int) -> bool:
-        """Into RAM, with the bytes still in a spare slot: only addresses change."""
-        return self._store.where(outgoing)[0] == RAM and self._spare_with(incoming) is not None
-
-    def _lodgings(self, expert: int) -> list[int]:
-        return self._store.spares.lodgings[self._sizes[expert]]
-
-    def _check(self, pairs: list[Pair]) -> None:
-        tiers, sizes = self.settled_tiers().ravel().data, self._sizes
-        for incoming, outgoing in pairs:
-            if not (0 <= incoming < len(sizes) and 0 <= outgoing < len(sizes)):
-                problem = f"the model has {len(sizes)} experts"
-            elif MOVING in (source := tiers[incoming], target := tiers[outgoing]):
-                problem = "one of them is moving"
-            elif source <= target:
-                problem = f"{Tier(target).name} is no faster than {Tier(source).name}"
-            elif sizes[incoming] != sizes[outgoing]:
-                problem = "their slots differ in size"
-            else:
-                tiers[incoming], tiers[outgoing] = target, source
-                continue
-            raise StrataError(
-                f"The placement policy wants expert {incoming} in the place of {outgoing}, but {problem}."
-            )
+            reason = "their slots differ in size"
+        return StrataError(f"The placement policy wants expert {incoming} in the place of {outgoing}, but {reason}.")

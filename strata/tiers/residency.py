@@ -24,19 +24,11 @@ class Residency:
         self.vram = np.zeros(shape, np.uint64)  # slot addresses; 0 where the expert is not in that tier
         self.ram = np.zeros(shape, np.uint64)
         self.version = 0
-        # For one expert at a time, these are far quicker to index.
-        self._tiers, self._vram, self._ram = (table.ravel().data for table in (self.tiers, self.vram, self.ram))
 
-    def where(self, expert: int) -> tuple[int, int]:
-        """Its tier and its slot's address."""
-        return self._tiers[expert], self._vram[expert] | self._ram[expert]
-
-    def settle(self, expert: int, tier: int, slot: int) -> None:
-        """Call it only between passes. The bytes must be in the slot by the next."""
-        self._tiers[expert] = tier
-        self._vram[expert] = slot if tier == VRAM else 0
-        self._ram[expert] = slot if tier == RAM else 0
-        self.version += 1
+    @property
+    def sole_tier(self) -> Tier | None:
+        """The one that has all experts, if any does. Then none can ever move."""
+        return Tier(self.tiers.min()) if self.tiers.min() == self.tiers.max() else None
 
     def settle_all(self, experts: NDArray[np.intp], tier: Tier, slots: NDArray[np.int64] | int = 0) -> None:
         self.tiers.flat[experts] = tier

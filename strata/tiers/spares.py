@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from strata.pack.experts import ExpertSizes
 
@@ -12,6 +11,7 @@ BACKGROUND_LODGINGS = 96  # a whole round of the adaptive rule
 
 # As Spare in kernels/cpu/file_tier.h.
 _SPARE = np.dtype([(name, np.int64) for name in ("slot", "bytes", "holds", "turn", "state", "parts_left")])
+_LODGING = np.dtype([("slot", np.int64), ("bytes", np.int64)])  # as in kernels/tiers/moves.c
 
 
 def _sizes(layout: ExpertSizes, total: int) -> list[int]:
@@ -35,31 +35,8 @@ class Spares:
         sizes = _sizes(layout, reads)
         self.table = np.zeros(len(sizes), _SPARE)
         self.table["slot"], self.table["bytes"], self.table["holds"] = list(map(carve, sizes)), sizes, -1
-        self._slots, self._holds, self._turns = (self.table[name] for name in ("slot", "holds", "turn"))
-        self.lodgings: dict[int, list[int]] = {size: [] for size in sizes}  # the free ones, by size
-        for size in _sizes(layout, lodgings):
-            self.lodgings[size].append(carve(size))
-
-    @property
-    def turn(self) -> int:
-        """Of the latest read that is still held."""
-        return int(self._turns[self._turns.argmax()])
-
-    def read_since(self, turn: int) -> NDArray[np.int64]:
-        """The experts read after that turn and still held, oldest first."""
-        recent = (self._turns > turn).nonzero()[0]
-        return self._holds[recent[self._turns[recent].argsort()]]
+        sizes = _sizes(layout, lodgings)
+        self.lodgings = np.array([*zip(map(carve, sizes), sizes, strict=True)], _LODGING)
 
     def forget(self) -> None:
-        self._holds[:], self._turns[:] = -1, 0
-
-    def find(self, expert: int) -> int | None:
-        """The index of a spare that holds it."""
-        index = int((self._holds == expert).argmax())
-        return index if self._holds.item(index) == expert else None
-
-    def trade(self, index: int, vacated: int) -> int:
-        """Gives up that spare's slot, and takes `vacated` in its place."""
-        slot: int = self._slots.item(index)
-        self._slots[index], self._holds[index], self._turns[index] = vacated, -1, 0
-        return slot
+        self.table["holds"], self.table["turn"] = -1, 0

@@ -1,8 +1,6 @@
 import os
 import shutil
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from functools import partial
 
 import gguf
 import numpy as np
@@ -22,6 +20,7 @@ from strata.policies.follow import Follow
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.policies.routing import TailSkip
+from strata.tiers.background import Background, Threads
 from strata.tiers.budget import Budget, start_tiers, tier_bytes
 from strata.tiers.mover import Mover
 from strata.tiers.residency import Tier
@@ -69,10 +68,14 @@ def sizes_of(store):
 
 def ram_slots_of(store):
     """Of experts and spares. None may serve twice."""
-    lodgings = [slot for free in store.spares.lodgings.values() for slot in free]
+    lodgings = [slot for slot in store.spares.lodgings["slot"].tolist() if slot]
     slots = [*store.ram[store.ram != 0].tolist(), *store.spares.table["slot"].tolist(), *lodgings]
     assert len(set(slots)) == len(slots)
     return set(slots)
+
+
+def where(store, expert):
+    return store.tiers.flat[expert], int(store.vram.flat[expert] | store.ram.flat[expert])
 
 
 def pair_in(store, source, target):
@@ -116,26 +119,25 @@ def test_the_start_placement_is_the_hottest_that_fits(layout, seed, vram, percen
     assert not (tiers == Tier.FILE).any() or in_ram + layout.expert_bytes.max() > ram_limit
 
 
-class Shuffled(Executor):
+class Shuffled(Background):
     """Runs a random few of its jobs when told to. Until then a job's target holds rubbish, as in mid-copy."""
 
     def __init__(self, store, random):
+        super().__init__()
         self.store, self.random, self.jobs = store, random, []
 
-    def submit(self, job, *arguments):
+    def submit(self, number, job, *arguments):
         reads = job == self.store.read
         for target, _, size in (
             [(arguments[1], 0, self.store.layout.slot_size(arguments[0]))] if reads else arguments[0]
         ):
             bytes_at(target, size)[:] = 0xEE
-        self.jobs.append((partial(job, *arguments), Future()))
-        return self.jobs[-1][1]
+        self.jobs.append((number, job, *arguments))
 
     def run_some(self):
         self.random.shuffle(self.jobs)
         for _ in range(self.random.integers(len(self.jobs) + 1)):
-            job, future = self.jobs.pop()
-            future.set_result(job())
+            self.run(*self.jobs.pop())
 
 
 class Restless(Static):
@@ -184,7 +186,7 @@ def test_any_policy_in_any_order_keeps_the_budgets_and_the_bytes(
             np.testing.assert_array_equal(store.vram != 0, store.tiers == Tier.VRAM)
             np.testing.assert_array_equal(store.ram != 0, store.tiers == Tier.RAM)
             for expert in experts[store.tiers.ravel() != Tier.FILE]:
-                assert slot_bytes(layout, expert, store.where(expert)[1]) == file_bytes[expert]
+                assert slot_bytes(layout, expert, where(store, expert)[1]) == file_bytes[expert]
 
             if window % 5 == 0:
                 topic = 3 * random.standard_normal((TINY.layers, 1, TINY.experts))
@@ -199,7 +201,7 @@ def test_any_policy_in_any_order_keeps_the_budgets_and_the_bytes(
             executor.run_some()
             mover.advance()
         assert (sizes_of(store), set(store.vram.ravel()), ram_slots_of(store)) == (budgets, vram_slots, ram_slots)
-        assert bool(mover.counts.vram_moves + mover.counts.ram_moves) == (policy != "static")
+        assert bool(mover.counters()["vram_moves"] + mover.counters()["ram_moves"]) == (policy != "static")
 
 
 def test_ram_adaptation_waits_for_a_round_and_is_not_starved(layout):
@@ -220,7 +222,7 @@ def test_ram_adaptation_waits_for_a_round_and_is_not_starved(layout):
             routed = np.argsort(random.random((TINY.layers, 1, TINY.experts)))[..., : TINY.used].repeat(8, axis=1)
             tiering.after_window(routed.astype(np.int32), None)
     assert 1 < len(asked_in_flight) < 40 and not any(asked_in_flight)
-    assert mover.counts.ram_moves > 5
+    assert mover.counters()["ram_moves"] > 5
 
 
 def test_keeping_from_a_mapping_does_not_put_off_the_plan(layout):
@@ -244,7 +246,7 @@ def test_keeping_from_a_mapping_does_not_put_off_the_plan(layout):
                 if store.tiers.flat[expert] == Tier.FILE:
                     store.file.stage(expert)
             tiering.after_window(routed, None)
-    assert mover.counts.ram_moves > 10 and np.diff([*plans, 40]).max() <= 2
+    assert mover.counters()["ram_moves"] > 10 and np.diff([*plans, 40]).max() <= 2
 
 
 def test_a_plain_policy_may_use_the_names_of_an_attentive_one(mixed_file):
@@ -258,23 +260,32 @@ def test_a_plain_policy_may_use_the_names_of_an_attentive_one(mixed_file):
         assert len(list(engine.generate([1, 2], 4, Sampler(), 0))) == 4
 
 
+@pytest.mark.parametrize(("vram", "runs"), [("0", False), ("30%", True)])
+def test_our_own_policies_rest_where_nothing_can_move(mixed_file, vram, runs):
+    policy, seen = Adaptive(), []
+    policy.observe = seen.append
+    with open_engine(mixed_file, vram=vram, placement=policy) as engine:
+        engine.window([1])
+        assert (bool(seen), engine.counters()["windows"]) == (runs, 1)
+
+
 def test_bytes_just_read_are_kept_without_a_read_or_a_copy(layout):
     with open_store(layout, "0", "50%") as store:
         (incoming, outgoing), mover = pair_in(store, Tier.FILE, Tier.RAM), Mover(store)
         slot = store.file.stage(incoming)[0] - layout.extents["place"].reshape(-1, 3)[incoming, 0]
         mover.start([(incoming, outgoing)])
-        assert (store.where(incoming), mover.counts.promotion_reads) == ((Tier.RAM, slot), 0)
+        assert (where(store, incoming), mover.counters()["promotion_reads"]) == ((Tier.RAM, slot), 0)
 
         mover.start([(outgoing, incoming)])
-        assert (mover.counts.promotion_reads, mover.counts.ram_moves) == (1, 2)
+        assert (mover.counters()["promotion_reads"], mover.counters()["ram_moves"]) == (1, 2)
 
 
 def test_an_exchange_with_vram_reads_nothing(layout):
     with open_store(layout, "30%", "100%") as store:
         (incoming, outgoing), mover = pair_in(store, Tier.RAM, Tier.VRAM), Mover(store)
         mover.start([(incoming, outgoing)])
-        assert (store.where(incoming)[0], store.where(outgoing)[0]) == (Tier.VRAM, Tier.RAM)
-        assert store.read_counts()["demand_reads"] == mover.counts.promotion_reads == 0
+        assert (where(store, incoming)[0], where(store, outgoing)[0]) == (Tier.VRAM, Tier.RAM)
+        assert store.read_counts()["demand_reads"] == mover.counters()["promotion_reads"] == 0
 
 
 def test_a_policy_cannot_break_the_table(layout):
@@ -286,12 +297,13 @@ def test_a_policy_cannot_break_the_table(layout):
             ([(on_file, in_ram)] * 2, "no faster"),
             ([(on_file, other_size)], "size"),
             ([(on_file, -1)], "48 experts"),
+            ([(on_file, in_ram, in_ram)], "not a pair"),
         ]:
             with pytest.raises(StrataError, match=reason):
                 Mover(store).start(swaps)
 
 
-@pytest.mark.parametrize("background", [None, ThreadPoolExecutor(1)], ids=["at once", "background"])
+@pytest.mark.parametrize("background", [None, Threads(1)], ids=["at once", "background"])
 def test_a_failed_read_changes_nothing(mixed_file, tmp_path, background):
     path = shutil.copy(mixed_file, tmp_path / "model.gguf")
     with open_store(model_of(Pack(path)).experts, "0", "50%") as store:

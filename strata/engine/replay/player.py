@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from strata.engine.loading import Policies
 from strata.engine.replay.rates import Rates
-from strata.engine.replay.store import EmptyStore, Instant
+from strata.engine.replay.store import EmptyStore
 from strata.engine.replay.traffic import traffic_of
 from strata.engine.settings import Settings
 from strata.engine.tiering import Tiering
 from strata.policies.lookahead import Decision
 from strata.policies.optimal import Optimal, fewest_reads
 from strata.policies.routing import TailSkip
+from strata.tiers.background import Background
 from strata.tiers.budget import start_tiers
 from strata.tiers.mover import Mover
 from strata.tiers.spares import READ_SPARES
@@ -41,7 +42,7 @@ class Player:
             "lookahead_reason": decision.reason,
         }
         self.store = EmptyStore(sizes, self._start, settings.lodgings, spares, settings.file_io == "mmap")
-        mover = Mover(self.store, Instant() if settings.adapt_async else None)
+        mover = Mover(self.store, Background() if settings.adapt_async else None)  # a step lands by the next window
         self.tiering = Tiering(self.store, mover, policies.placement, self._skip, trace.ranking)
 
     def prompt(self, request: TracedRequest) -> None:
@@ -55,7 +56,7 @@ class Player:
         for index, routed in enumerate(request.windows):
             store.copied_bytes = store.promoted_bytes = 0
             predicted = request.predictions[index] if self._predicts else None
-            policy_s = self.tiering.busy.seconds
+            policy_s = self.tiering.busy_s
             self.tiering.before_window()
             seconds = self._pass(routed, predicted)
             self.tiering.after_window(
@@ -64,7 +65,7 @@ class Player:
             if not self._settings.adapt_async:
                 seconds += rates.copy * store.copied_bytes + rates.transfer * store.promoted_bytes
                 seconds += rates.latency * store.promoted_bytes / float(store.layout.slot_bytes.mean())
-            yield seconds + self.tiering.busy.seconds - policy_s
+            yield seconds + self.tiering.busy_s - policy_s
 
     def optimal_reads(self) -> int:
         """In the measured requests."""

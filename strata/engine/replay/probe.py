@@ -98,9 +98,10 @@ def _copy_s(store: TieredStore, size: int) -> float:
         table[(store.tiers == tier) & same_size] for tier, table in [(Tier.VRAM, store.vram), (Tier.RAM, store.ram)]
     ]
     spares = store.spares.table["slot"][store.spares.table["bytes"] == size]
+    lodging = int(store.spares.lodgings["slot"][store.spares.lodgings["bytes"] == size][0])
     seconds = []
     for source in next(each for each in [*slots, spares] if each.size)[:_TRIALS].tolist():
         start = time.perf_counter()
-        store.copy_all([(store.spares.lodgings[size][0], source, size)])
+        store.copy_all([(lodging, source, size)])
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds)

@@ -1,8 +1,6 @@
 """The tiers without their bytes: the real table and spare slots, over made-up addresses."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,12 +43,3 @@ class EmptyStore(Store):
             taken = np.resize(spares[np.argsort(table["turn"][spares], kind="stable")], len(reads))
             last = slice(-len(spares), None)
             table["holds"][taken[last]], table["turn"][taken[last]] = experts[reads[last]], turns[reads[last]]
-
-
-class Instant(Executor):
-    """Each step of a background move lands by the next window."""
-
-    def submit(self, job: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        future = Future[Any]()
-        future.set_result(job(*arguments, **keywords))
-        return future
