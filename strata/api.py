@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from numbers import Integral, Real
 from typing import Self
 
 from strata.engine.calibration import profile_path
@@ -38,6 +39,8 @@ def load(
     max_context: int = Wishes.max_context,
 ) -> "LoadedModel":
     """The arguments are `strata-run`'s pack.path, device, threads, memory.vram, memory.ram and kv.max_context."""
+    if not isinstance(path, str | os.PathLike):
+        raise StrataError(f"path is {path!r}; it must name a model's file, its folder or its Hub id.")
     if device not in ("auto", *DEVICES):
         raise StrataError(f"device={device!r} is unknown. Choose from: auto, {', '.join(DEVICES)}.")
     wishes = Wishes(
@@ -82,7 +85,7 @@ class LoadedModel:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
             raise StrataError("A prompt is a string, or a list of dicts that each have a `role` and a `content`.")
-        ids, sampler = self._tokenizer.encode_chat(messages), Sampler(temperature, top_p, top_k)
+        ids, sampler = self._tokenizer.encode_chat(messages), _sampler(temperature, top_p, top_k)
         if len(ids) + _count("max_tokens", max_tokens, 1, 1 << 24) > self._max_context:
             raise StrataError(
                 f"The prompt has {len(ids):,} tokens and up to {max_tokens:,} new ones, which exceeds "
@@ -125,6 +128,13 @@ def _close(engine: Engine, lock: threading.Lock) -> None:
 
 def _is_message(message: object) -> bool:
     return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _sampler(temperature: float, top_p: float, top_k: int) -> Sampler:
+    for name, value, kind in [("temperature", temperature, Real), ("top_p", top_p, Real), ("top_k", top_k, Integral)]:
+        if not isinstance(value, kind):
+            raise StrataError(f"{name} is {value!r}; give a {'whole ' * (kind is Integral)}number, or leave it out.")
+    return Sampler(temperature, top_p, top_k)
 
 
 def _count(name: str, value: object, least: int, most: int) -> int:

@@ -95,6 +95,9 @@ def test_a_replaced_or_closed_stream_raises(model):
         ("Hi", {"max_tokens": 200}, "exceeds max_context=200"),
         ("Hi", {"max_tokens": 0}, "max_tokens is 0"),
         ("Hi", {"seed": -1}, "seed is -1"),
+        ("Hi", {"temperature": None}, "temperature is None; give a number"),
+        ("Hi", {"top_p": "0.9"}, "top_p is '0.9'"),
+        ("Hi", {"top_k": 2.5}, "top_k is 2.5; give a whole number"),
     ],
 )
 def test_a_bad_request_raises_before_the_stream_is_read(model, prompt, options, message):
@@ -102,7 +105,7 @@ def test_a_bad_request_raises_before_the_stream_is_read(model, prompt, options, 
         model.stream(prompt, **options)
 
 
-@pytest.mark.parametrize("options", [{"device": "gpu"}, {"ram": 24}, {"threads": 0}, {"ram": "900TiB"}])
+@pytest.mark.parametrize("options", [{"path": None}, {"device": "gpu"}, {"ram": 24}, {"threads": 0}, {"ram": "900TiB"}])
 def test_a_bad_argument_raises_before_the_model_is_looked_for(options):
     with pytest.raises(strata.StrataError, match=next(iter(options))):
-        strata.load("absent.gguf", **options)
+        strata.load(**{"path": "absent.gguf"} | options)
