@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from strata.errors import StrataError
@@ -59,7 +60,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def cached(name: str, build: Callable[[Path], object]) -> Path:
     """The cache's file of that name. If it is absent, one process builds it while the others wait."""
     path = cache_dir() / name
-    _clear_litter()
+    _clear_litter(cache_dir())
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,10 +103,11 @@ def _locked(path: Path, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def _clear_litter() -> None:
+@cache  # once in a process
+def _clear_litter(root: Path) -> None:
     """A killed run may leave gigabytes of a model that nobody asks for again."""
     with suppress(OSError):
-        for partial in [file for folder in ("models", "kernels") for file in (cache_dir() / folder).glob("*.partial")]:
+        for partial in [file for folder in ("models", "kernels") for file in (root / folder).glob("*.partial")]:
             with suppress(OSError), _locked(_whole_of(partial), wait=False):  # a Timeout is an OSError
                 pass
 

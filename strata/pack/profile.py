@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StrataError, printable
-from strata.paths import cached, read_small, replacing
+from strata.paths import cached, read_small
 
 FORMAT = 1
 _BLENDED_TOTAL, _MAX_COUNT = 10**9, 10**12  # the sum of all counts must fit 64 bits
@@ -31,8 +31,8 @@ class Profile:
         return Profile(np.rint(np.mean(shares, axis=0) * _BLENDED_TOTAL).astype(np.int64))
 
     def save(self, path: Path) -> None:
-        with replacing(path) as partial:
-            partial.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))
+        """Give it the path that `replacing` or `cached` provides, so that no reader finds half a file."""
+        path.write_text(json.dumps({"format": FORMAT, "counts": self.counts.tolist()}))
 
     @staticmethod
     def load(path: Path, shape: tuple[int, int], remedy: str = "Delete it to calibrate again.") -> "Profile":

@@ -26,7 +26,7 @@ class Swap(NamedTuple):
     outgoing: int
 
 
-def numbered(routed: NDArray[np.int32], experts: int) -> NDArray[np.intp]:
+def numbered(routed: NDArray[np.signedinteger], experts: int) -> NDArray[np.intp]:
     """[layers, tokens, used] ids, as `layer * experts + id`."""
     return routed + np.arange(0, len(routed) * experts, experts)[:, None, None]
 

@@ -121,7 +121,7 @@ def test_of_runs_at_once_one_builds_and_none_removes_its_partial_file(tmp_path):
 
 @pytest.mark.parametrize("name", ["big.gguf.0123abcd.partial", "big.gguf.partial"], ids=["now", "released"])
 def test_a_killed_runs_model_is_cleared_by_a_run_that_wants_something_else(name):
-    wanted = cached("kernels/thing", lambda to: to.write_text("whole"))
+    wanted = start(lambda: cached("kernels/thing", lambda to: to.write_text("whole")))()
     (cache_dir() / "models").mkdir()
     (cache_dir() / "models" / name).write_text("gigabytes")
     cached("kernels/thing", pytest.fail)

@@ -206,7 +206,7 @@ LAUGHS = "- &a0 {x: y}\n" + "".join(f"- &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for 
 @pytest.mark.parametrize(
     ("suffix", "text", "times", "message"),
     [
-        (".txt", "a", MAX_FILE_BYTES + 1, "limit of 32 MiB"),
+        (".txt", "a", MAX_FILE_BYTES + 1, "over 32 MiB. Use a part"),
         (".txt", "a", MAX_REQUEST_BYTES + 1, "limit of 8 MiB"),
         (".txt", "a\n", 100_001, "limit of 100,000 requests"),
         (".json", "{", 1_000_001, "limit of 1,000,000 lists"),

@@ -14,6 +14,7 @@ from strata.engine.settings import Settings
 from strata.engine.tiering import Tiering
 from strata.policies.lookahead import Decision
 from strata.policies.optimal import Optimal, fewest_reads
+from strata.policies.placement import numbered
 from strata.policies.routing import TailSkip
 from strata.tiers.background import Background
 from strata.tiers.budget import start_tiers
@@ -76,8 +77,8 @@ class Player:
     @cached_property
     def _needs(self) -> list[NDArray[np.int64]]:
         """Each window's experts that no placement could skip."""
-        starts, leading = np.arange(0, self._start.size, self._start.shape[1])[:, None, None], self._skip.rank or None
-        return [np.unique(ids[..., :leading] + starts) for each in self._trace.requests for ids in each.windows]
+        windows = (ids[..., : self._skip.rank or None] for each in self._trace.requests for ids in each.windows)
+        return [np.unique(numbered(ids, self._trace.sizes.experts)) for ids in windows]
 
     def _pass(self, routed: Ids, predicted: Ids | None) -> float:
         traffic, counts = traffic_of(routed, predicted, self.store.tiers, self._settings), self.store.counts

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.engine.settings import Settings
+from strata.policies.placement import numbered
 from strata.policies.routing import TailSkip
 from strata.tiers.residency import FILE, RAM
 
@@ -22,11 +23,11 @@ class Traffic(NamedTuple):
 def traffic_of(
     routed: NDArray[Any], predicted: NDArray[Any] | None, tiers: NDArray[np.uint8], settings: Settings
 ) -> Traffic:
-    starts, flat = np.arange(0, tiers.size, tiers.shape[1])[:, None, None], tiers.ravel()
+    experts, flat = tiers.shape[1], tiers.ravel()
     needed, foreseen = np.zeros((2, tiers.size), bool)
-    needed[TailSkip(settings.skip_rank).served(routed + starts, tiers)] = True
+    needed[TailSkip(settings.skip_rank).served(numbered(routed, experts), tiers)] = True
     if predicted is not None:
-        foreseen[(predicted[..., : settings.skip_rank or None] + starts)[predicted[:, 0, 0] >= 0]] = True
+        foreseen[numbered(predicted[..., : settings.skip_rank or None], experts)[predicted[:, 0, 0] >= 0]] = True
     on_file = flat == FILE
     resident = flat == RAM if settings.device == "cuda" else ~on_file
     return Traffic(

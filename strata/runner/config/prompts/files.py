@@ -1,5 +1,6 @@
 """From a file's bytes to its entries."""
 
+import errno
 import io
 import json
 import logging
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from strata.errors import StrataError
+from strata.paths import read_small
 from strata.runner.config.prompts.entries import KINDS, MAX_FILE_BYTES, Entry, Unreadable, plain_key
 from strata.runner.config.prompts.from_json import json_entries
 from strata.runner.config.prompts.from_table import table_entries
@@ -38,12 +40,10 @@ def read_entries(path: Path) -> Iterator[Entry]:
 def _read_text(path: Path) -> str:
     """With every line end as a line feed."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+        data = read_small(path, MAX_FILE_BYTES)
     except OSError as error:
-        raise StrataError(f"Cannot read workload.path {path}: {error.strerror}. Name a file of prompts.") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise StrataError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for prompts. Use a part of it.")
+        remedy = "Use a part of it" if error.errno == errno.EFBIG else "Name a file of prompts"
+        raise StrataError(f"Cannot read workload.path {path}: {error.strerror}. {remedy}.") from error
     encoding = json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32
     text = data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
