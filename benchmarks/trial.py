@@ -18,7 +18,7 @@ class Trial:
     job: Job
     metrics: dict[str, float]  # medians, with `repeats`
     dense_mib: float
-    vram_mib: float  # of experts, as is the metric ram_mib
+    vram_mib: float  # of experts, as is the metric ram_mib. The cache, which starts empty, is left out.
 
     @property
     def label(self) -> str:
@@ -31,5 +31,6 @@ def trial(*overrides: str) -> Trial:
     model = model_of(Pack(Path(job.model_path)))
     dense = footprint(model, job.settings, 1).device["dense weights"]
     metrics = medians(result.metrics for result in results)
-    vram = metrics["vram_slots"] * float(model.experts.slot_bytes.mean())
+    placed = model.experts.layers * model.experts.experts - metrics["ram_experts"] - metrics["file_experts"]
+    vram = placed * float(model.experts.slot_bytes.mean())
     return Trial(job, metrics, dense / 2**20, vram / 2**20)

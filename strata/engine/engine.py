@@ -39,7 +39,7 @@ class Engine:
         end_ids: Collection[int] = (),
     ) -> None:
         """`ranking` has the experts hottest first, and fills the budgets. `end_ids` show the prompt cache turns."""
-        self._model, self._settings = model, settings
+        self.model, self._settings = model, settings
         chunk = min(settings.chunk, settings.max_context)
         with ExitStack() as resources:
             loaded = load(model, settings, ranking, policies, resources)
@@ -192,7 +192,7 @@ class Engine:
         return output
 
     def _check(self, tokens: Sequence[int], position: int) -> None:
-        check_tokens(tokens, self._model.vocabulary)
+        check_tokens(tokens, self.model.vocabulary)
         if position + len(tokens) > self._settings.max_context:
             raise StrataError(f"The sequence has outgrown kv.max_context={self._settings.max_context}. Raise it.")
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import BinaryIO
 
 from strata.engine.engine import Engine
+from strata.engine.in_vram import ram_entries, vram_bytes, vram_entries, vram_slots
 from strata.engine.protocol import Parser, Request
 from strata.engine.request_queue import RequestQueue, Stopped
 from strata.engine.sampling import Penalised, Penalties
@@ -103,7 +104,7 @@ class Server:
         ended, now = time.perf_counter(), self._engine.counters()
         first_token_at = progress.first_token_at or ended
         counts = defaultdict(int, {name: int(now[name] - before) for name, before in progress.before_decode.items()})
-        guests, offloaded = counts["foresight_hits"], counts["pcie_entries"]
+        offloaded = counts["pcie_entries"]
         served = counts["vram_entries"] + counts["ram_entries"] + counts["file_entries"]
         file_bytes = counts["file_reads"] * self._engine.store.layout.expert_bytes.mean()
         return [
@@ -115,9 +116,9 @@ class Server:
             counts["drafts_accepted"],
             counts["drafts_offered"],
             self._engine.reused,
-            counts["vram_entries"] + guests,
+            vram_entries(counts),
             served - offloaded,
-            counts["ram_entries"] - guests,
+            ram_entries(counts),
             counts["file_reads"],
             f"{file_bytes / 1e6:.1f}",
             progress.prompt_read,
@@ -126,18 +127,17 @@ class Server:
 
     def _info(self) -> dict[str, object]:
         settings, store, policy = self._settings, self._engine.store, self._policy
-        vram_bytes, ram_bytes = (tier_bytes(store.layout, store.tiers, tier) for tier in (Tier.VRAM, Tier.RAM))
         width = policy.widest if policy.widest > 1 else 0
         return {
             "context": settings.max_context,
             "kv": "fp16" if settings.kv.dtype == "f16" else settings.kv.dtype,
             "kv_resident": settings.kv.resident or 0,
-            "expert_slots": int((store.tiers == Tier.VRAM).sum()),
-            "expert_cache_mib": vram_bytes >> 20,
+            "expert_slots": vram_slots(store, settings),
+            "expert_cache_mib": vram_bytes(store, settings) >> 20,
             "spec": width,
             "mtp_max": width if policy.uses_head else 0,
             "lookup": int(bool(width) and not policy.uses_head),
-            "arena_mib": ram_bytes >> 20,
+            "arena_mib": tier_bytes(store.layout, store.tiers, Tier.RAM) >> 20,
             "pool_workers": settings.threads - 1,
             "pcie_frac": f"{settings.pcie_share:.2f}",
             "spec_min_p": f"{policy.min_p:.2f}",

@@ -11,7 +11,6 @@ from strata.engine.protocol import Parser
 from strata.engine.sampling import Sampler
 from strata.engine.server import Server
 from strata.errors import StrataError
-from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.runner.arm.job import open_engine
 from strata.runner.arm.prepare import prepare
@@ -34,8 +33,8 @@ def serve(request: SweepRequest, requests: BinaryIO, replies: BinaryIO) -> None:
         _log.warning(warning)
 
     pack = Pack(Path(job.model_path))
-    parser = Parser(model_of(pack).vocabulary, job.settings.max_context, defaults)
     with open_engine(job, pack) as engine:
+        parser = Parser(engine.model.vocabulary, job.settings.max_context, defaults)
         facts = {"vram_free_mib": _free_vram(job.settings.device) >> 20, "engine": f"strata-{job.host['strata']}"}
         server = Server(engine, job.settings, () if job.ignore_eos else pack.tokenizer.end_ids, replies)
         server.serve(parser, requests, facts)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,10 +17,11 @@ from hypothesis import strategies as st
 
 from strata.engine.protocol import Parser
 from strata.engine.sampling import Penalised, Penalties, Sampler
+from strata.engine.server import Server
 from strata.errors import StrataError
 from strata.policies.speculation import Plain
 from tests.decoding import files_of, speculating
-from tests.models import random_ids
+from tests.models import CPU, TINY, open_engine, random_ids, with_budgets
 
 COMMAND = [sys.executable, "-m", "strata.serve_cli", "device=cpu", "threads=1"]
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -100,6 +103,20 @@ def test_the_greeting(client):
     assert [facts[key] for key in ("context", "kv", "spec", "mtp_max", "lookup")] == [str(CONTEXT), "fp16", *"330"]
     assert int(facts["expert_slots"]) > 0
     assert "workload.max_tokens has no effect" in client.log.read_text()
+
+
+def test_the_vram_cache_counts_as_vram(mixed_file):
+    """Only a GPU runs the cache, so here the backend claims that it served a third of the entries."""
+    settings, replies = with_budgets(replace(CPU, vram_cache=1.0), "50%", "100%"), BytesIO()
+    with open_engine(mixed_file, settings, "50%") as engine:
+        engine._backend.counters = lambda: {"cache_entries": engine.tiering.counters()["ram_entries"] // TINY.layers}
+        parser = Parser(TINY.vocabulary, settings.max_context, Sampler())
+        Server(engine, settings, (), replies).serve(parser, BytesIO(gen([1, 2], 5).encode() + b"\n"), {})
+        half_mib = int(engine.store.layout.slot_bytes.sum()) * TINY.experts // 2 >> 20
+    info, _, *lines = replies.getvalue().decode().splitlines()
+    assert f"expert_slots={TINY.layers * TINY.experts // 2} expert_cache_mib={half_mib} " in info and half_mib
+    reply, third = reply_of(lines), 4 * TINY.used
+    assert (reply.hits, reply.ram, reply.lookups) == (third, 2 * third, 3 * third)
 
 
 def test_a_request_and_then_a_cache_hit(client, plain):

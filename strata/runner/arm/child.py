@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from strata.engine.engine import Engine
-from strata.models import model_of
 from strata.pack.tokenizer import TextStream, Tokenizer
 from strata.runner.arm import replaying
 from strata.runner.arm.answers import outcome_of, peak_rss_mib, request_record, show, title
@@ -49,11 +48,10 @@ def _generate(job: Job, folder: Path) -> dict[str, Any]:
         engine.tiering.finish()
         residency["end"] = tier_picture(store.tiers)
         readings = [reading for reading, _ in served]
-        metrics = metrics_of(readings) | {"load_s": load_s} | tier_metrics(store)
-        metrics["vram_slots"] += store.layout.layers * job.settings.cache_slots(store.layout)
+        metrics = metrics_of(readings) | {"load_s": load_s} | tier_metrics(store, job.settings)
         peak = peak_rss_mib(os.getpid()) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         metrics |= {"pinned_mib": store.memory.pinned_bytes / 2**20, "peak_rss_mib": peak}
-        metrics |= traffic_metrics(totals_of(readings), model_of(pack), job.settings.device)
+        metrics |= traffic_metrics(totals_of(readings), engine.model, job.settings.device)
         if engine.tiering.recording:
             save_recording(engine.tiering.recording, engine, job, readings, folder)
 

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.engine.engine import Engine
-from strata.runner.arm.traffic import vram_entries
+from strata.engine.in_vram import ram_entries, vram_entries, vram_slots
+from strata.engine.settings import Settings
 from strata.tiers.budget import tier_bytes
 from strata.tiers.residency import Tier
 from strata.tiers.store import Store
@@ -65,10 +66,13 @@ def routed_entries(totals: dict[str, float]) -> float:
     return totals["vram_entries"] + totals["ram_entries"] + totals["file_entries"] + totals["skipped"]
 
 
-def tier_metrics(store: Store) -> dict[str, float]:
-    counts = np.bincount(store.tiers.ravel(), minlength=len(Tier)).tolist()
-    ram_mib = tier_bytes(store.layout, store.tiers, Tier.RAM) / 2**20
-    return dict(zip(("vram_slots", "ram_experts", "file_experts"), counts, strict=True), ram_mib=ram_mib)
+def tier_metrics(store: Store, settings: Settings) -> dict[str, float]:
+    return {
+        "vram_slots": vram_slots(store, settings),
+        "ram_experts": int((store.tiers == Tier.RAM).sum()),
+        "file_experts": int((store.tiers == Tier.FILE).sum()),
+        "ram_mib": tier_bytes(store.layout, store.tiers, Tier.RAM) / 2**20,
+    }
 
 
 def tier_picture(tiers: NDArray[np.uint8]) -> list[str]:
@@ -94,7 +98,7 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
     }
     if not token_s:
         return metrics
-    entries, in_vram = routed_entries(totals), vram_entries(totals)
+    entries = routed_entries(totals)
     per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "wasted_reads", "skipped"]
     per_token += [name for name in totals if name.endswith("_ms") or name.startswith("foresight_")]
     if totals["drafts_offered"]:
@@ -107,8 +111,8 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
         "token_ms_p50": 1e3 * float(np.percentile(token_s, 50)),
         "token_ms_p99": 1e3 * float(np.percentile(token_s, 99)),
         "tokens_per_window": len(token_s) / totals["windows"],
-        "vram_hit_rate": in_vram / entries,
-        "ram_hit_rate": (totals["vram_entries"] + totals["ram_entries"] - in_vram) / entries,
+        "vram_hit_rate": vram_entries(totals) / entries,
+        "ram_hit_rate": ram_entries(totals) / entries,
         **{f"{name}_per_token": totals[name] / len(token_s) for name in per_token},
     }
 

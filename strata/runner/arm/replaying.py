@@ -64,7 +64,7 @@ def run_job(job: Job) -> dict[str, Any]:
     readings = [reading for request, reading in zip(trace.requests, played, strict=True) if request.measured]
     player.tiering.finish()
 
-    metrics = _estimated(readings) | tier_metrics(player.store)
+    metrics = _estimated(readings) | tier_metrics(player.store, job.settings)
     metrics["optimal_reads_per_token"] = player.optimal_reads() / metrics["decode_tokens"]
     points = timeline(readings, [request.name for request in requests])
     return {

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from strata.engine.engine import Engine
+from strata.engine.in_vram import vram_entries
 from strata.engine.replay.probe import measure_rates
 from strata.errors import StrataError
 from strata.pack.profile import Profile
@@ -42,7 +43,7 @@ def save_recording(recording: Recording, engine: Engine, job: Job, readings: lis
     if job.trace:
         totals = totals_of(readings)
         distinct = [[len(np.unique(layer)) for layer in ids] for ids in windows] or np.zeros((1, layout.layers))
-        left_out = totals["skipped"] + totals["vram_entries"] * (job.settings.device == "cuda")
+        left_out = totals["skipped"] + vram_entries(totals) * (job.settings.device == "cuda")
         computed = float(np.sum(distinct, axis=0) @ layout.slot_bytes) * (1 - left_out / max(routed_entries(totals), 1))
         tokens = [token for reading in readings for token in reading.output_ids]
         decode_s = sum(sum(reading.token_s) for reading in readings)

@@ -1,6 +1,7 @@
 """The bytes of weights that a decode token needs from each tier."""
 
 from strata.backends.shapes import found_in
+from strata.engine.in_vram import vram_entries
 from strata.models.model import Model
 from strata.pack.tensor import Tensor
 
@@ -21,11 +22,6 @@ def traffic_metrics(totals: dict[str, float], model: Model, device: str) -> dict
     sizes = {tier: count * expert_bytes / totals["windows"] for tier, count in entries.items()}
     sizes["vram" if device == "cuda" else "ram"] += sum(matrix.nbytes for matrix in dense_matrices(model))
     return {f"{tier}_bytes_per_token": size for tier, size in sizes.items()}
-
-
-def vram_entries(totals: dict[str, float]) -> float:
-    """With those that the GPU had a copy of, which the residency table has in RAM."""
-    return totals["vram_entries"] + totals.get("foresight_hits", 0) + totals.get("cache_entries", 0)
 
 
 def dense_matrices(model: Model) -> set[Tensor]:
