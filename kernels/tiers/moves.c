@@ -32,7 +32,7 @@ typedef struct {
     int64_t *fresh;                     // [spare_count]
     Move *moves;                        // in the order that they were asked for
     int64_t size, experts, spare_count, lodging_count, most_copies, mapped;
-    int64_t count, copy_count, read_count, vram_moves, ram_moves, promotion_reads;
+    int64_t count, changes, copy_count, read_count, vram_moves, ram_moves, promotion_reads;
 } Moves;
 
 #define EACH_MOVE(move, m) for (Move *move = (m)->moves; move < (m)->moves + (m)->count; move++)
@@ -42,6 +42,7 @@ static uint8_t *slot_of(const Moves *m, int64_t expert) { return m->tiers[expert
 
 static void settle(Moves *m, int64_t expert, int tier, uint8_t *slot) {
     m->tiers[expert] = tier, m->vram[expert] = tier == VRAM ? slot : NULL, m->ram[expert] = tier == RAM ? slot : NULL;
+    m->changes++;
 }
 
 static Spare *spare_with(const Moves *m, int64_t expert) {
@@ -149,7 +150,7 @@ int64_t moves_queue(Moves *m, const int64_t *pairs, int64_t count) {
 // for earlier moves of either expert. `batch`, which is negative, numbers the copies.
 void moves_advance(Moves *m, const int64_t *landed, int64_t landed_count, int64_t batch) {
     uint8_t *busy = m->scratch;
-    m->copy_count = m->read_count = 0;
+    m->changes = m->copy_count = m->read_count = 0;
     EACH_MOVE(move, m) {
         mark(busy, move, false);
         int64_t i = 0;
@@ -165,7 +166,7 @@ void moves_advance(Moves *m, const int64_t *landed, int64_t landed_count, int64_
 
 // While no pass runs: one move after another, with the table ahead of the copies. It stops at a read, which can fail.
 void moves_hurry(Moves *m) {
-    m->copy_count = m->read_count = 0;
+    m->changes = m->copy_count = m->read_count = 0;
     EACH_MOVE(move, m)
     while (move->stage != ENDED && !m->read_count && m->copy_count < m->most_copies)
         move->stage == QUEUED ? begin(m, move, 0) : go_on(m, move, 0);

@@ -30,7 +30,7 @@ _UNKNOWN, _IS_MOVING, _NO_FASTER = 1, 2, 3
 class _Books(ctypes.Structure):  # as Moves in kernels/tiers/moves.c
     _fields_ = fields(
         "tiers vram ram settled scratch slot_bytes spares lodgings copies reads fresh moves",
-        "size experts spare_count lodging_count most_copies mapped count copy_count read_count",
+        "size experts spare_count lodging_count most_copies mapped count changes copy_count read_count",
         _COUNTS,
     )
 
@@ -102,9 +102,9 @@ class Mover:
 
     def _make_at_once(self) -> None:
         books, self._is_cut_short = self._books, True
-        self._store.version += 1
         while books.count:
             self._native.moves_hurry(self._address)
+            self._store.version += books.changes
             if books.copy_count or books.read_count:
                 copies, reads = self._copies[: books.copy_count].tolist(), self._reads[: books.read_count].tolist()
                 with self.waits:
@@ -132,8 +132,8 @@ class Mover:
         assert self._background
         books, background, self._is_cut_short = self._books, self._background, True
         self._batch -= 1
-        self._store.version += 1
         self._native.moves_advance(self._address, landed, len(landed) // 8, self._batch)
+        self._store.version += books.changes
         if books.copy_count:
             background.submit(self._batch, self._store.copy_all, self._copies[: books.copy_count].tolist())
         if books.read_count:

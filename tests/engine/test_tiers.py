@@ -180,7 +180,10 @@ def test_any_policy_in_any_order_keeps_the_budgets_and_the_bytes(
         budgets, vram_slots, ram_slots = sizes_of(store), set(store.vram.ravel()), ram_slots_of(store)
 
         for window in range(20):
+            version, table = store.version, np.stack([store.vram, store.ram])
             tiering.before_window()
+            if background:  # a GPU uploads the table whenever the version has risen
+                assert (store.version > version) == (table != [store.vram, store.ram]).any()
             assert set(store.vram.ravel()) <= vram_slots and ram_slots_of(store) <= ram_slots
             assert sizes_of(store) == budgets or not mover.idle
             np.testing.assert_array_equal(store.vram != 0, store.tiers == Tier.VRAM)
