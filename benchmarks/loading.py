@@ -1,9 +1,10 @@
-"""How fast an engine loads from a cold page cache, beside how fast the disk reads the same file."""
+"""How fast an engine loads from a cold page cache, beside the disk's rate and that of RAM's first touch."""
 
 import argparse
+import os
 from pathlib import Path
 
-from benchmarks.rates import file_bytes_per_s
+from benchmarks.rates import file_bytes_per_s, first_touch_bytes_per_s
 from benchmarks.trial import trial
 from strata.pack.split import part_paths
 
@@ -20,6 +21,11 @@ def main() -> None:
     print(
         f"{run.label}: {size / 1e9:.2f} GB in {seconds:.2f} s, {size / seconds / 1e9:.2f} GB/s; "
         f"the disk reads {disk / 1e9:.2f} GB/s: {size / seconds / disk:.0%}"
+    )
+    idle, recent = first_touch_bytes_per_s(len(os.sched_getaffinity(0)))
+    print(
+        f"First touch of RAM, on all cores: {idle / 1e9:.2f} GB/s if it has long been free, of which loading reaches "
+        f"{size / seconds / idle:.0%}; {recent / 1e9:.2f} GB/s if just freed"
     )
 
 

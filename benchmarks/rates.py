@@ -12,13 +12,15 @@ from ctypes import c_int64, c_void_p
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.runs import compiled
 from strata.backends.memory import Memory, bytes_at
 
 _TRIES = 5
 _RAM_BYTES, _VRAM_BYTES, _PCIE_BYTES = 1 << 30, 1 << 30, 256 << 20  # each far beyond a cache
 _READERS, _READ_BYTES, _MOST_READ_BYTES = 16, 4 << 20, 4 << 30
-_TURNS = 5_000_000
+_TURNS, _LONG_FREE_S = 5_000_000, 5
 
 
 @cache
@@ -33,6 +35,24 @@ def ram_bytes_per_s(threads: int) -> float:
             return share
 
         return max(_rate(partial(read, *way), threads) for way in [(1, 0), (1, 64), (4, 0), (4, 16), (8, 0)])
+
+
+def first_touch_bytes_per_s(threads: int) -> tuple[float, float]:
+    """Of RAM that has long been free, which a virtual machine may have given to its host; and of RAM just freed."""
+
+    def once() -> float:
+        with closing(Memory()) as memory:
+            pages = bytes_at(memory.allocate_ram(_RAM_BYTES), _RAM_BYTES)[:: mmap.PAGESIZE]
+            shares = np.array_split(pages, threads)
+
+            def touch(thread: int) -> int:
+                shares[thread].fill(0)
+                return len(shares[thread]) * mmap.PAGESIZE
+
+            return _rate(touch, threads, tries=1)
+
+    time.sleep(_LONG_FREE_S)
+    return once(), max(once() for _ in range(_TRIES))
 
 
 @cache

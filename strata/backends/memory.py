@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,7 @@ class Memory:
         self.pinned_bytes = 0
         self._mappings: list[NDArray[np.uint8]] = []
         self._slab_rest = range(0)
+        self._read: Callable[[Tensor, NDArray[np.uint8]], object] = lambda tensor, out: tensor.read(out)
 
     def allocate_ram(self, count: int) -> int:
         """Page-aligned host memory for expert slots."""
@@ -71,8 +73,21 @@ class Memory:
     def place(self, tensor: Tensor) -> int:
         """Reads a dense tensor to where the backend computes."""
         address = self.allocate_vram(tensor.nbytes)
-        tensor.read(bytes_at(address, tensor.nbytes))
+        self._read(tensor, bytes_at(address, tensor.nbytes))
         return address
+
+    @contextlib.contextmanager
+    def placing_on(self, readers: Executor) -> Iterator[None]:
+        """Within it, `place` only starts its read. All have landed when it ends."""
+        reads, plain = list[Future[object]](), self._read
+        self._read = lambda tensor, out: reads.append(readers.submit(plain, tensor, out))
+        try:
+            yield
+        finally:
+            self._read = plain
+            wait(reads)
+        for read in reads:
+            read.result()
 
     def close(self) -> None:
         self._mappings.clear()

@@ -21,10 +21,12 @@ from strata.policies.placement import Adaptive, Placement, Static
 from strata.policies.routing import TailSkip
 from strata.policies.speculation import Plain, Speculation
 from strata.tiers.background import Threads
+from strata.tiers.loader import thread_pool
 from strata.tiers.mover import Mover
 from strata.tiers.store import TieredStore
 
 _log = logging.getLogger(__name__)
+_DENSE_READERS = 4
 _MOVER_THREADS = 2  # so that copies need not wait behind a read
 
 
@@ -49,7 +51,8 @@ def load(
 ) -> Loaded:
     """`ranking` has the experts hottest first. The dense weights come first, so that only experts can be left out."""
     store, backend = open_device(model.experts, settings, resources)
-    network = model.load(backend, settings.max_context)
+    with thread_pool(_DENSE_READERS, "dense-loader") as readers, store.memory.placing_on(readers):
+        network = model.load(backend, settings.max_context)
     start_fill(store, settings, ranking)
 
     decision, on_host_thread = policies.lookahead.decide(store.tiers), policies.lookahead.device == "cpu"

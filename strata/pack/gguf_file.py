@@ -3,6 +3,7 @@
 import hashlib
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -15,7 +16,8 @@ from strata.pack.tensor import Stamp, Tensor, overlap
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_RANK = 4
-_SAMPLE_BYTES = 64
+_SAMPLE_BYTES, _BLOCK_BYTES = 64, 1 << 16
+_length_at = struct.Struct("<Q").unpack_from
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class _Parser:
         self._items += count
         self._limit(self._items, limits.ARRAY_ITEMS, "values in its metadata's arrays")
         if kind == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         return list(self._scalars(self._code(kind), count))
 
     def _code(self, kind: int) -> str:
@@ -137,6 +139,22 @@ class _Parser:
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary is most of a header, so this takes all that lie whole in a block, with no call for each."""
+        strings: list[str] = []
+        while len(strings) < count:
+            block, at = self._file.read(min(_BLOCK_BYTES, self._end - self._at)), 0
+            with suppress(struct.error):
+                for _ in range(count - len(strings)):
+                    if (end := at + 8 + _length_at(block, at)[0]) > len(block):
+                        break
+                    strings.append(block[at + 8 : end].decode("utf-8", "replace"))
+                    at = end
+            self._at = self._file.seek(self._at + at)
+            if len(strings) < count:
+                strings.append(self._string())
+        return strings
 
     def _scalar(self, code: str) -> Any:
         return self._scalars(code, 1)[0]
