@@ -182,8 +182,7 @@ def test_any_policy_in_any_order_keeps_the_budgets_and_the_bytes(
         for window in range(20):
             version, table = store.version, np.stack([store.vram, store.ram])
             tiering.before_window()
-            if background:  # a GPU uploads the table whenever the version has risen
-                assert (store.version > version) == (table != [store.vram, store.ram]).any()
+            assert store.version > version or (table == [store.vram, store.ram]).all()
             assert set(store.vram.ravel()) <= vram_slots and ram_slots_of(store) <= ram_slots
             assert sizes_of(store) == budgets or not mover.idle
             np.testing.assert_array_equal(store.vram != 0, store.tiers == Tier.VRAM)
@@ -289,6 +288,16 @@ def test_an_exchange_with_vram_reads_nothing(layout):
         mover.start([(incoming, outgoing)])
         assert (where(store, incoming)[0], where(store, outgoing)[0]) == (Tier.VRAM, Tier.RAM)
         assert store.read_counts()["demand_reads"] == mover.counters()["promotion_reads"] == 0
+
+
+def test_the_version_rises_only_once_a_step_has_landed(layout):
+    """A GPU uploads the table for each new version."""
+    with open_store(layout, "30%", "100%") as store:
+        version, mover = store.version, Mover(store, Background())
+        mover.start([pair_in(store, Tier.RAM, Tier.VRAM)])
+        assert store.version == version
+        mover.advance()
+        assert store.version > version
 
 
 def test_a_policy_cannot_break_the_table(layout):
