@@ -44,7 +44,7 @@ INLINE void load_queries(Queries &queries, const Attention &s, int rows_per_toke
         Query query(s, rows_per_token, 8 * half + quad_id());
         float4 q[2] = {};
         if (!query.idle && run < RUNS)
-            for (int i = 0; i < 2; i++) q[i] = __ldg((const float4 *)s.rotated_q + ((int64_t)query.index * RUNS + run) * 2 + i);
+            for (int i = 0; i < 2; i++) q[i] = ((const float4 *)s.rotated_q)[((int64_t)query.index * RUNS + run) * 2 + i];
         for (int term = 0; term < TERMS; term++)
             queries[term][step][half][lane_id()] = {{term_of(q[0].x, q[0].y, term), term_of(q[0].z, q[0].w, term),
                                                      term_of(q[1].x, q[1].y, term), term_of(q[1].z, q[1].w, term)}};
@@ -162,6 +162,7 @@ INLINE void join_warps(const Softmax &softmax, const Attention &s, int rows_per_
 // Grid: (rows / ROWS, kv_heads, SPLITS). A block's rows belong to several tokens only if those select nothing.
 KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s, int64_t rows_per_token) {
     __shared__ Queries queries;
+    await_inputs();
     auto length_of = [&](int row) { return attended_positions(&s.selection, *s.position + Query(s, rows_per_token, row).token); };
     int token = Query(s, rows_per_token, ROWS - 1).token, length = length_of(ROWS - 1);
     int lengths[2] = {length_of(quad_id()), length_of(quad_id() + 8)}, first = (blockIdx.z * WARPS + warp_id()) * TILE;
@@ -189,6 +190,7 @@ KERNEL __launch_bounds__(WARPS * WARP) attend(Attention s, int64_t rows_per_toke
 
 // Grid: (heads, tokens), a thread per dimension.
 KERNEL join_splits(Attention s) {
+    await_inputs();
     int64_t query = blockIdx.y * s.heads + blockIdx.x;
     const Partial *partials = (const Partial *)s.partials + query * SPLITS;
     int length = attended_positions(&s.selection, *s.position + blockIdx.y);

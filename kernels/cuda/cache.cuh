@@ -1,42 +1,50 @@
-// The cache's rule: what crosses PCIe anyway lands in the slot of the coldest tenant, and stays.
+// The cache's rule: what crosses PCIe lands in the slot of the coldest tenant, and stays.
 // Weights never change, so a copy is good for as long as it stays, and none is ever written back.
 #pragma once
 #include "split.cuh"
 #include "warp.cuh"
 
-// Per pass. On recorded routing, 0.7 to 0.93 hit about equally often, and a little more than least recently used.
-constexpr float COOLING = 0.85f;
+// Per token. Logits also tell which experts were nearly chosen, and those are the likeliest to be next.
+constexpr float COOLING = 0.8f;
 
-// A block's view of one layer's cache, in shared memory. Each method is for all threads, with a barrier after it.
+INLINE float warmed(float heat, const Route &route, int id) {
+    for (int t = max((int)route.tokens - MAX_WINDOW, 0); t < (int)route.tokens; t++) heat = fmaf(heat, COOLING, route.logits[t * route.experts + id]);
+    return isfinite(heat) ? heat : 0;
+}
+
+// A block's view of one layer's cache, in shared memory. Thread i looks after expert i and slot i.
+// Each method is for all threads, with a barrier after it.
 struct CacheView {
     float heat[MAX_EXPERTS];
     short slot_of[MAX_EXPERTS];  // by id, or -1
     float worth[MAX_EXPERTS];    // by slot
-    short victims[MAX_EXPERTS];  // slots, coldest first; -1 from where their tenants are at work
+    short victims[MAX_EXPERTS];  // slots, coldest first; -1 from where their tenants are wanted
 
-    __device__ __forceinline__ void load(const Cache &cache, int experts) {
-        for (int id = threadIdx.x; id < experts; id += blockDim.x)
-            heat[id] = cache.count ? cache.heat[id] * COOLING : 0, slot_of[id] = victims[id] = -1;
+    __device__ __forceinline__ void clear(float own_heat) { heat[threadIdx.x] = own_heat, slot_of[threadIdx.x] = victims[threadIdx.x] = -1; }
+
+    __device__ __forceinline__ void seat(int tenant) {
+        if (tenant >= 0) slot_of[tenant] = threadIdx.x;
     }
 
-    __device__ __forceinline__ void find_tenants(const Cache &cache) {
-        for (int slot = threadIdx.x; slot < cache.count; slot += blockDim.x)
-            if (cache.tenants[slot] >= 0) slot_of[cache.tenants[slot]] = slot;
-    }
-
-    __device__ __forceinline__ void note(const Cache &cache, int experts, const int *counts) {
-        for (int id = threadIdx.x; id < experts && cache.count; id += blockDim.x) cache.heat[id] = heat[id] + (counts[id] > 0);
-        for (int slot = threadIdx.x; slot < cache.count; slot += blockDim.x) {
-            int id = cache.tenants[slot];
-            worth[slot] = id < 0 ? -1 : counts[id] ? INFINITE : heat[id];
-        }
+    template <class Flag>
+    __device__ __forceinline__ void appraise(int tenant, const Flag *wanted) {
+        worth[threadIdx.x] = tenant < 0 ? -INFINITE : wanted[tenant] ? INFINITE : heat[tenant];
     }
 
     __device__ __forceinline__ void rank_victims(const Cache &cache) {
-        for (int slot = threadIdx.x, count = cache.count; slot < count; slot += blockDim.x) {
-            int rank = 0;
-            for (int other = 0; other < count; other++) rank += worth[other] < worth[slot] || (worth[other] == worth[slot] && other < slot);
-            if (worth[slot] < INFINITE) victims[rank] = slot;
-        }
+        int slot = threadIdx.x, count = cache.count, rank = 0;
+        if (slot >= count || worth[slot] == INFINITE) return;
+#pragma unroll 8
+        for (int other = 0; other < count; other++) rank += worth[other] < worth[slot] || (worth[other] == worth[slot] && other < slot);
+        victims[rank] = slot;
     }
 };
+
+INLINE float heat_of_thread(const Cache &cache, int experts) { return cache.count && threadIdx.x < experts ? cache.heat[threadIdx.x] : 0; }
+INLINE int tenant_of_thread(const Cache &cache) { return threadIdx.x < cache.count ? cache.tenants[threadIdx.x] : -1; }
+
+// Returns the slot's address.
+INLINE uint8_t *admit(const Cache &cache, int slot, int id) {
+    cache.tenants[slot] = id;
+    return cache.slots + slot * cache.slot_bytes;
+}

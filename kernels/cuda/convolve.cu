@@ -1,23 +1,14 @@
 // The causal depthwise convolution.
-#include "../recent.h"
-#include "../steps.h"
-#include "warp.cuh"
+#include "values.cuh"
 
-// Grid: (channels, tokens / ring), a thread per channel. Only the first `ring` tokens reach back into the
-// history, so their thread alone reads and writes that column of it.
+// Grid: (channels / 4, tokens / ring), a thread per four channels. Only the first `ring` tokens reach back into the
+// history, so their thread alone reads and writes those columns of it.
 KERNEL convolve(Convolve s) {
-    int channel = blockIdx.x * blockDim.x + threadIdx.x;
-    if (channel >= s.channels) return;
-    Recent inputs = {s.x, s.history, *s.position, (int)s.tokens, (int)s.ring, (int)s.channels};
+    await_inputs();
+    int quad = blockIdx.x * blockDim.x + threadIdx.x;
+    if (4 * quad >= s.channels) return;
+    Recent inputs = inputs_of(s, *s.position);
     int first = blockIdx.y * inputs.length;
-    for (int t = first; t < min(first + inputs.length, inputs.tokens); t++) {
-        float sum = 0;
-#pragma unroll 4
-        for (int tap = 0; tap < (int)s.taps; tap++) {
-            int position = inputs.start + t - ((int)s.taps - 1 - tap) * (int)s.dilation;
-            if (position >= 0) sum = fmaf(s.weights[tap * s.channels + channel], recent_at(&inputs, position)[channel], sum);
-        }
-        s.y[t * s.channels + channel] = silu(sum);
-    }
-    if (first == 0) remember(&inputs, channel, channel + 1);
+    for (int t = first; t < min(first + inputs.length, inputs.tokens); t++) convolve_quad(s, inputs, t, quad);
+    for (int t = max(inputs.tokens - inputs.length, 0); first == 0 && t < inputs.tokens; t++) remember_quad(inputs, t, quad);
 }

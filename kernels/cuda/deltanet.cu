@@ -1,7 +1,7 @@
 // The gated delta rule, for heads of SIZE. A head's state is [key dimension, value dimension], and its
 // columns do not interact: the four lanes of a quad keep two of them in registers, a quarter of the rows each.
-#include "../steps.h"
-#include "warp.cuh"
+// With FUSED, a window's kernel also does the Convolve before it, and the Norm and the Activate after it.
+#include "values.cuh"
 
 constexpr int THREADS = 2 * SIZE, QUADS = SIZE / 4, OWN_QUADS = QUADS / 4, BATCH = 16;
 
@@ -10,8 +10,6 @@ struct Token {
     float4 q[QUADS], k[QUADS], v[QUADS];
     float q_scale, k_scale, beta, decay;
 };
-
-INLINE float dot(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
 
 struct Columns {
     float4 rows[2][OWN_QUADS];
@@ -49,53 +47,93 @@ struct Columns {
     }
 };
 
+// Where this block's q, k or v starts in a token's row, in quads.
+INLINE int start_of(const DeltaNet &s, int side) {
+    return (side * (int)s.key_heads + (side < 2 ? blockIdx.x % (int)s.key_heads : blockIdx.x)) * QUADS;
+}
+
+// Heads that share q and k all write them, alike. A window overwrites no history that it reads.
+INLINE void convolve_window(Token *batch, const DeltaNet &s, const Convolve &before, const Recent &inputs) {
+    for (int item = threadIdx.x; item < inputs.tokens * 3 * QUADS; item += THREADS) {
+        int t = item / (3 * QUADS), side = item / QUADS % 3, quad = start_of(s, side) + item % QUADS;
+        (side == 0 ? batch[t].q : side == 1 ? batch[t].k : batch[t].v)[item % QUADS] = convolve_quad(before, inputs, t, quad);
+        remember_quad(inputs, t, quad);
+    }
+    __syncthreads();
+}
+
 // By one warp.
-INLINE void load_token(Token &token, const DeltaNet &s, int64_t t) {
-    int head = blockIdx.x, key_head = head % (int)s.key_heads, i = lane_id();
+INLINE void load_token(Token &token, const DeltaNet &s, int64_t t, float rate, float bias) {
+    int i = lane_id();
     const float4 *qkv = (const float4 *)s.qkv + t * (2 * s.key_heads + s.value_heads) * QUADS + i;
-    float alpha = s.alpha[t * s.value_heads + head] + s.bias[head], beta = s.beta[t * s.value_heads + head];
+    float alpha = s.alpha[t * s.value_heads + blockIdx.x] + bias, beta = s.beta[t * s.value_heads + blockIdx.x];
     float4 q = {}, k = {};
-    if (i < QUADS) {
-        q = __ldg(qkv + key_head * QUADS), k = __ldg(qkv + (s.key_heads + key_head) * QUADS);
-        token.v[i] = __ldg(qkv + (2 * s.key_heads + head) * QUADS), token.q[i] = q, token.k[i] = k;
+    if (i < QUADS && FUSED) q = token.q[i], k = token.k[i];
+    if (i < QUADS && !FUSED) {
+        q = qkv[start_of(s, 0)], k = qkv[start_of(s, 1)];
+        token.v[i] = qkv[start_of(s, 2)], token.q[i] = q, token.k[i] = k;
     }
     float q_squared = warp_sum(dot(q, q, 0)), k_squared = warp_sum(dot(k, k, 0));
     if (i) return;
     token.q_scale = rsqrtf((q_squared + 1e-6f) * SIZE), token.k_scale = rsqrtf(k_squared + 1e-6f);
-    token.beta = sigmoid(beta), token.decay = expf(s.rates[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
+    token.beta = sigmoid(beta), token.decay = expf(rate * (alpha > 20 ? alpha : log1pf(expf(alpha))));
+}
+
+// By one warp, once the token's v has given way to its output.
+INLINE void norm_and_gate(const Token &token, int64_t row, const Norm &norm, const Activate &gate) {
+    int i = min(lane_id(), QUADS - 1);
+    float4 x = lane_id() < QUADS ? token.v[i] : splat(0), g = ((const float4 *)gate.x)[row * QUADS + i];
+    float4 y = normed(norm, x, warp_sum(dot(x, x, 0)), __ldg((const float4 *)norm.weight + i));
+    if (lane_id() >= QUADS) return;
+    ((float4 *)norm.y)[row * QUADS + i] = y;
+    ((float4 *)gate.y)[row * QUADS + i] = float4{activation(gate, g.x), activation(gate, g.y), activation(gate, g.z), activation(gate, g.w)} * y;
 }
 
 // Grid: value heads.
-KERNEL __launch_bounds__(THREADS) deltanet(DeltaNet s) {
+KERNEL __launch_bounds__(THREADS) deltanet(DeltaNet s, Convolve before, Norm norm, Activate gate) {
     __shared__ Token batch[BATCH];
-    int head = blockIdx.x, pair = threadIdx.x / 4, position = *s.position;
+    int head = blockIdx.x, pair = threadIdx.x / 4;
     float4 *state = (float4 *)s.state + head * SIZE * QUADS;
     float *pending = s.pending + head * MAX_WINDOW * 3 * SIZE;
-    bool window = s.tokens <= MAX_WINDOW;
+    bool window = FUSED || s.tokens <= MAX_WINDOW;
 
-    Columns columns = {};
-    if (position) columns.load(state);
-    int kept = position ? min(position - s.settled[head], (int)MAX_WINDOW) : 0;
-    for (int i = 0; i < kept; i++) {
+    // All that comes from an earlier pass is asked for at once.
+    Columns columns;
+    columns.load(state);
+    int position = *s.position, settled = s.settled[head];
+    float rate = s.rates[head], bias = s.bias[head];
+    if (threadIdx.x < 3 * QUADS) prefetch(pending + 4 * threadIdx.x);
+    if (FUSED && threadIdx.x < 3 * QUADS) {
+        int channel = 4 * (start_of(s, threadIdx.x / QUADS) + threadIdx.x % QUADS);
+        for (int tap = 0; tap < (int)before.taps; tap++) prefetch(before.weights + tap * before.channels + channel);
+        for (int row = 0; row < (int)before.ring; row++) prefetch(before.history + row * before.channels + channel);
+        prefetch(norm.weight + threadIdx.x % QUADS * 4);
+    }
+    if (!position) columns = {};
+    for (int i = 0; position && i < min(position - settled, (int)MAX_WINDOW); i++) {
         const float *entry = pending + i * 3 * SIZE;
         columns.update((const float4 *)entry, ((const float2 *)(entry + SIZE))[pair], entry[2 * SIZE]);
     }
     if (window) columns.store(state);
+    await_inputs();
 
+    if (FUSED) convolve_window(batch, s, before, inputs_of(before, position));
     for (int first = 0; first < s.tokens; first += BATCH) {
         int count = min(BATCH, (int)s.tokens - first);
         if (first) __syncthreads();
-        for (int t = warp_id(); t < count; t += THREADS / WARP) load_token(batch[t], s, first + t);
+        for (int t = warp_id(); t < count; t += THREADS / WARP) load_token(batch[t], s, first + t, rate, bias);
         __syncthreads();
         for (int t = 0; t < count; t++) {
-            const Token &token = batch[t];
+            Token &token = batch[t];
             float2 v = ((const float2 *)token.v)[pair], known = columns.read(token.k);
-            float rate = token.beta * token.k_scale, trust = -token.decay * token.k_scale;
-            float2 change = {rate * fmaf(trust, known.x, v.x), rate * fmaf(trust, known.y, v.y)};
+            float step = token.beta * token.k_scale, trust = -token.decay * token.k_scale;
+            float2 change = {step * fmaf(trust, known.x, v.x), step * fmaf(trust, known.y, v.y)};
             columns.update(token.k, change, token.decay);
             float2 y = columns.read(token.q);
             if (threadIdx.x % 4) continue;
-            ((float2 *)s.y)[((first + t) * s.value_heads + head) * (SIZE / 2) + pair] = {y.x * token.q_scale, y.y * token.q_scale};
+            y = {y.x * token.q_scale, y.y * token.q_scale};
+            ((float2 *)s.y)[((first + t) * s.value_heads + head) * (SIZE / 2) + pair] = y;
+            if (FUSED) ((float2 *)token.v)[pair] = y;
             if (window) {
                 float2 *entry = (float2 *)(pending + t * 3 * SIZE) + pair;
                 entry[0] = ((const float2 *)token.k)[pair], entry[SIZE / 2] = change, entry[SIZE].x = token.decay;
@@ -104,4 +142,7 @@ KERNEL __launch_bounds__(THREADS) deltanet(DeltaNet s) {
     }
     if (!window) columns.store(state);
     if (threadIdx.x == 0) s.settled[head] = window ? position : position + s.tokens;
+    if (!FUSED) return;
+    __syncthreads();
+    for (int t = warp_id(); t < s.tokens; t += THREADS / WARP) norm_and_gate(batch[t], t * s.value_heads + head, norm, gate);
 }

@@ -5,6 +5,7 @@
 
 // Grid: tokens.
 KERNEL embed(Embed s) {
+    await_inputs();
     prepare_formats<WEIGHTS>();
     const uint8_t *row = s.table.data + (s.ids ? s.ids[blockIdx.x] : blockIdx.x) * s.table.row_bytes;
     float *y = s.y + blockIdx.x * s.table.cols;

@@ -12,25 +12,27 @@ INLINE void store(float *y, int rows, const int32_t *entries, int count, float v
 
 #ifdef GATE_WEIGHTS
 KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, Split split, TaskList list) {
+    prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
+    await_inputs();
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.count) return;
-    prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
     for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return s.x + entries[t] / (int)s.used * s.parts[GATE].cols; };
-        float gate = multiply<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], first_row(), input, count);
-        float up = multiply<UP_WEIGHTS>(task.parts[UP], s.parts[UP], first_row(), input, count);
+        float gate = multiply<GATE_WEIGHTS>(Rows(task.parts[GATE], s.parts[GATE], first_row()), input, count);
+        float up = multiply<UP_WEIGHTS>(Rows(task.parts[UP], s.parts[UP], first_row()), input, count);
         gate = team_sum(gate), up = team_sum(up);
         store(split.hidden, s.parts[GATE].rows, entries, count, silu(gate) * up);
     });
 }
 #else
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, Split split, TaskList list) {
+    prepare_formats<DOWN_WEIGHTS>();
+    await_inputs();
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.count) return;
-    prepare_formats<DOWN_WEIGHTS>();
     for_each_tile<TILE>(split, task, [&](const int32_t *entries, int count) {
         auto input = [&](int t) { return split.hidden + entries[t] * s.parts[DOWN].cols; };
-        float share = multiply<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], first_row(), input, count);
+        float share = multiply<DOWN_WEIGHTS>(Rows(task.parts[DOWN], s.parts[DOWN], first_row()), input, count);
         store(s.y, s.parts[DOWN].rows, entries, count, team_sum(share));
     });
 }

@@ -1,34 +1,39 @@
-// What crosses PCIe in a layer with misses, after `dispatch`: the gathered experts, Foresight's, and the host's rows.
+// What crosses PCIe in a layer with misses, after `dispatch`: gathered experts, and the host's inputs and rows.
 #include "split.cuh"
 #include "warp.cuh"
 
-// By the whole grid, from pinned RAM. Many wide loads in flight hide PCIe's latency.
-INLINE void copy_slot(uint8_t *target, const uint8_t *source, int64_t bytes) {
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x, words = bytes / sizeof(uint4); i < words; i += gridDim.x * blockDim.x)
-        ((uint4 *)target)[i] = __ldcv((const uint4 *)source + i);
-}
-
-KERNEL gather(Experts s, Split split) {
-    const Task *tasks = split.tasks + OVER_PCIE * s.experts;
-    for (int i = 0; i < split.task_counts[OVER_PCIE]; i++) copy_slot(tasks[i].landing, tasks[i].pinned, split.slot_bytes);
-}
-
-// One block, with a thread for each entry.
-KERNEL invite(Experts s, Split split) {
-    __shared__ int32_t ids[MAX_WINDOW * MAX_USED];
-    __shared__ const uint8_t *sources[MAX_WINDOW * MAX_USED];
-    if (threadIdx.x < s.tokens * s.used) {
-        const uint8_t *pinned = split.pinned[(s.layer + 1) * s.experts + (ids[threadIdx.x] = s.ahead.ids[threadIdx.x])];
-        sources[threadIdx.x] = pinned > PAGEABLE ? pinned : 0;
+// By the whole grid, from pinned RAM. Wide loads, many of them in flight, hide PCIe's latency.
+KERNEL gather(TaskList list, int64_t slot_bytes) {
+    await_inputs();
+    for (int task = 0, count = *list.count; task < count; task++) {
+        const uint4 *source = (const uint4 *)list.tasks[task].pinned;
+        uint4 *target = (uint4 *)list.tasks[task].landing;
+        for (int i = blockIdx.x * blockDim.x + threadIdx.x, words = slot_bytes / sizeof(uint4); i < words; i += gridDim.x * blockDim.x)
+            target[i] = __ldcv(source + i);
     }
-    __syncthreads();
-    if (threadIdx.x == 0) invite_guests(s.foresight, s.layer + 1, ids, sources, s.tokens, s.used);
 }
 
-KERNEL copy_guests(Experts s, Split split) {
-    const Guest *guests = guests_of(s.foresight, s.layer + 1);
-    for (int i = 0; i < s.foresight->slots; i++)
-        if (guests[i].source) copy_slot(guests[i].slot, guests[i].source, guests[i].bytes);
+// Whether lookahead has work for the host: a prediction to make, or one of this thread's entry to read.
+INLINE bool host_looks_ahead(const Experts &s, const Split &split) {
+    if (!s.ahead.ids || s.ahead.router.data) return s.ahead.ids;
+    if (threadIdx.x >= s.tokens * s.used || (s.skip_rank && threadIdx.x % s.used >= s.skip_rank)) return false;
+    int64_t expert = (s.layer + 1) * s.experts + s.ahead.ids[threadIdx.x];
+    return !split.vram[expert] && !split.pinned[expert];
+}
+
+// One block, with a thread for each entry of a window. Calls the host if it has work.
+KERNEL ring(Experts s, Split split) {
+    await_inputs();
+    bool rings = split.task_counts[FOR_HOST] || __syncthreads_or(host_looks_ahead(s, split));
+    if (threadIdx.x == 0) split.task_counts[RUNG] = rings;
+    if (!rings) return;
+    for (int entry = threadIdx.x; entry < s.tokens * s.used; entry += blockDim.x) split.host_ids[entry] = split.on_host[entry] ? s.ids[entry] : -1;
+    for (int i = threadIdx.x; i < s.tokens * s.parts[GATE].cols / 4; i += blockDim.x) ((float4 *)split.host_x)[i] = ((const float4 *)s.x)[i];
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence_system();  // which also covers the writes that the barrier has ordered before it
+        split.bell->rung = split.ring;
+    }
 }
 
 INLINE int64_t now_ns() {
@@ -39,6 +44,7 @@ INLINE int64_t now_ns() {
 
 // Waits for the host's answer and copies its rows into y. After one time-out, no layer waits again.
 KERNEL collect(Experts s, Split split) {
+    await_inputs();
     if (!split.task_counts[RUNG]) return;
     if (threadIdx.x == 0) {
         int64_t deadline = now_ns() + split.timeout_ns;
@@ -54,4 +60,7 @@ KERNEL collect(Experts s, Split split) {
                 ((float4 *)s.y)[entry * quads + i] = __ldcv((const float4 *)split.host_y + entry * quads + i);
 }
 
-KERNEL finish(volatile Doorbell *bell) { bell->finished = 1; }
+KERNEL finish(volatile Doorbell *bell) {
+    await_inputs();
+    bell->finished = 1;
+}

@@ -14,6 +14,7 @@ INLINE int complete_blocks(const Select &s, int token) { return (*s.position + t
 // Grid: tokens; a thread per dimension, in whole warps. Rotates the queries, and makes the key of the block that this token completes.
 KERNEL prepare(Select s) {
     __shared__ float normed[SIZE];
+    await_inputs();
     Recent keys = keys_of(s);
     int i = threadIdx.x, block_size = s.selection.block_size, position = keys.start + blockIdx.x;
     if (i < SIZE) {
@@ -36,6 +37,7 @@ KERNEL prepare(Select s) {
 // Sums are float32 in the order of the dimensions, so a selection is the same in every kind of pass.
 KERNEL __launch_bounds__(SCORERS) score(Select s, int64_t batch_start) {
     __shared__ float4 q[TOKENS * HEADS][QUADS];
+    await_inputs();
     if (batch_start == 0 && blockIdx.x == 0 && blockIdx.y == 0) {
         Recent keys = keys_of(s);
         for (int i = threadIdx.x; i < SIZE; i += SCORERS) remember(&keys, i, i + 1);
@@ -44,7 +46,7 @@ KERNEL __launch_bounds__(SCORERS) score(Select s, int64_t batch_start) {
     int tokens = min(TOKENS, min((int)s.batch - row, (int)s.tokens - token)), blocks = complete_blocks(s, token + tokens - 1);
     if (blocks <= s.selection.budget || first >= blocks) return;
     for (int i = threadIdx.x; i < TOKENS * HEADS * QUADS; i += SCORERS)
-        q[i / QUADS][i % QUADS] = __ldg((const float4 *)s.rotated_q + (int64_t)token * HEADS * QUADS + min(i, tokens * HEADS * QUADS - 1));
+        q[i / QUADS][i % QUADS] = ((const float4 *)s.rotated_q)[(int64_t)token * HEADS * QUADS + min(i, tokens * HEADS * QUADS - 1)];
     __syncthreads();
 
     float matches[TOKENS * HEADS][KEYS] = {};
@@ -53,13 +55,12 @@ KERNEL __launch_bounds__(SCORERS) score(Select s, int64_t batch_start) {
     for (int quad = 0; quad < QUADS; quad++) {
         float4 keys[KEYS];
 #pragma unroll
-        for (int k = 0; k < KEYS; k++) keys[k] = __ldg((const float4 *)s.block_keys + quad * s.max_blocks + min(first + k * SCORERS, blocks - 1));
+        for (int k = 0; k < KEYS; k++) keys[k] = ((const float4 *)s.block_keys)[quad * s.max_blocks + min(first + k * SCORERS, blocks - 1)];
 #pragma unroll
         for (int head = 0; head < TOKENS * HEADS; head++) {
             float4 a = q[head][quad];
 #pragma unroll
-            for (int k = 0; k < KEYS; k++)
-                matches[head][k] = fmaf(a.w, keys[k].w, fmaf(a.z, keys[k].z, fmaf(a.y, keys[k].y, fmaf(a.x, keys[k].x, matches[head][k]))));
+            for (int k = 0; k < KEYS; k++) matches[head][k] = dot(a, keys[k], matches[head][k]);
         }
     }
 #pragma unroll
@@ -105,7 +106,7 @@ INLINE Cut find_cut(const uint32_t *scores, int blocks, int budget) {
         __syncthreads();
 #pragma unroll 8
         for (int block = threadIdx.x; block < blocks; block += CHOOSERS) {
-            uint32_t excess = __ldg(scores + block) - cut.score;
+            uint32_t excess = scores[block] - cut.score;
             if (!(excess >> open_bits)) atomicAdd(&counts[excess >> shift], 1);
         }
         __syncthreads();
@@ -120,6 +121,7 @@ INLINE Cut find_cut(const uint32_t *scores, int blocks, int budget) {
 
 // Grid: a batch's tokens.
 KERNEL __launch_bounds__(CHOOSERS) choose(Select s, int64_t batch_start) {
+    await_inputs();
     int64_t token = batch_start + blockIdx.x;
     int blocks = complete_blocks(s, token), budget = s.selection.budget;
     if (blocks <= budget) return;  // attention then takes every position

@@ -5,6 +5,7 @@
 // Grid: (heads, tokens); a thread per dimension, in two or more whole warps. The first kv_heads blocks fill the cache too.
 KERNEL rotate_and_store(Attention s) {
     __shared__ float sides[2][HEAD_SIZE];
+    await_inputs();
     int head = blockIdx.x, token = blockIdx.y, i = threadIdx.x, position = *s.position + token;
     if (i < HEAD_SIZE) {
         Rotation rotate(s.rope, position, i);
@@ -23,6 +24,7 @@ KERNEL rotate_and_store(Attention s) {
 
 // Grid: (the most pages that a token selects, tokens).
 KERNEL fetch(Attention s) {
+    await_inputs();
     if (blockIdx.x >= pages_for(&s.cache, attended_positions(&s.selection, *s.position + blockIdx.y))) return;
     int page = attended_page(&s, blockIdx.y, blockIdx.x);
     if (__syncthreads_or(threadIdx.x == 0 && claim_slot(&s, page))) fetch_page(&s, page, threadIdx.x, blockDim.x);
@@ -30,6 +32,7 @@ KERNEL fetch(Attention s) {
 
 // Grid: any number of blocks.
 KERNEL stage(Attention s) {
+    await_inputs();
     int pages = pages_for(&s.cache, *s.position + s.tokens);
     for (int page = blockIdx.x; page < pages; page += gridDim.x) stage_page(&s, page, threadIdx.x, blockDim.x);
 }

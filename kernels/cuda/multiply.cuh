@@ -35,16 +35,33 @@ INLINE const uint8_t *opaque(const uint8_t *pointer) {
     return pointer;
 }
 
+// A team's rows of a matrix. Those past its end repeat the last.
+struct Rows {
+    const uint8_t *starts[ROWS];
+
+    __device__ __forceinline__ Rows(const uint8_t *data, const Matrix &m, int first, int stride = 1) {
+        for (int r = 0; r < ROWS; r++) starts[r] = data + min(first + r * stride, (int)m.rows - 1) * m.row_bytes;
+    }
+
+    // For a kernel that has started early, and would otherwise only wait.
+    template <class Format>
+    __device__ __forceinline__ void fetch_ahead() const {
+        constexpr int LINE = 128, BYTES = COLS / 8 / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
+        for (int at = threadIdx.x % (TEAM * WARP) * LINE; STARTS_EARLY && at < BYTES + LINE; at += TEAM * WARP * LINE)
+            for (int r = 0; r < ROWS; r++) prefetch(starts[r] + min(at, BYTES - 1));
+    }
+};
+
 // This warp's share of the columns. input(t) points to token t's row of x, for t < tokens.
 template <class Format, class Input>
-INLINE float multiply(const uint8_t *data, const Matrix &m, int first_row, Input input, int tokens) {
+INLINE float multiply(const Rows &rows, Input input, int tokens) {
     // A lane keeps its place within a block, so a step only adds a constant to each address.
     constexpr int RUNS = COLS / 8, LANES = TEAM * WARP, UNROLL = TILE == 1 ? 5 : 1;
     constexpr int STEP_BYTES = LANES / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
     unsigned run = threadIdx.x % LANES, block_start = run / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
     const uint8_t *blocks[ROWS];
     const float4 *x[TILE];
-    for (int r = 0; r < ROWS; r++) blocks[r] = opaque(data + min(first_row + r, (int)m.rows - 1) * m.row_bytes + block_start);
+    for (int r = 0; r < ROWS; r++) blocks[r] = opaque(rows.starts[r] + block_start);
     for (int t = 0; t < TILE; t++) x[t] = (const float4 *)input(min(t, tokens - 1)) + 2 * run;
 
     float sums[TILE][ROWS] = {};
@@ -58,13 +75,13 @@ INLINE float multiply(const uint8_t *data, const Matrix &m, int first_row, Input
         for (int t = 0; t < TILE; t++) {
             if (t > 0 && t >= tokens) break;
             const float4 *own = x[t] + step * 2 * LANES;
-            float4 low = __ldg(own), high = __ldg(own + 1);
+            float4 low = own[0], high = own[1];
             float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
             for (int r = 0; r < ROWS; r++) {
-                float dot = 0;
-                for (int i = 0; i < 8; i++) dot = fmaf(w[r].values[i], values[i], dot);
-                sums[t][r] = fmaf(w[r].scale, dot, sums[t][r]);
+                float sum = 0;
+                for (int i = 0; i < 8; i++) sum = fmaf(w[r].values[i], values[i], sum);
+                sums[t][r] = fmaf(w[r].scale, sum, sums[t][r]);
             }
         }
     }

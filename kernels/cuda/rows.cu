@@ -1,49 +1,60 @@
 // The steps that treat each token's row on its own.
-#include "../steps.h"
-#include "warp.cuh"
+#include "route.cuh"
+#include "values.cuh"
 
-// Grid: rows.
-KERNEL norm_rows(Norm s) {
-    const float4 *x = (const float4 *)(s.x + blockIdx.x * s.width);
+// Grid: rows. If `before` has a y, that is x, and this kernel makes it too.
+KERNEL norm_rows(Norm s, Spread before) {
+    int64_t start = blockIdx.x * s.width;
     const float4 *weight = (const float4 *)(s.weight + blockIdx.x % (int)s.weight_rows * s.width);
-    float4 *y = (float4 *)(s.y + blockIdx.x * s.width);
-    int quads = s.width / 4;
+    float4 *x = (float4 *)(s.x + start), *y = (float4 *)(s.y + start);
+    int quads = s.width / 4, first = threadIdx.x;
+    float4 first_x = {}, first_weight = weight[min(first, quads - 1)];  // most rows have no more for a thread
+    await_inputs();
 
     float squares = 0;
-    for (int i = threadIdx.x; i < quads; i += blockDim.x) {
-        float4 v = x[i];
-        squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    for (int i = first; i < quads; i += blockDim.x) {
+        float4 v;
+        if (before.y) {
+            float4 update = ((const float4 *)(before.update + blockIdx.x / (int)before.streams * s.width))[i];
+            float4 base = before.base ? ((const float4 *)(before.base + start))[i] : splat(0);
+            x[i] = v = fma4(splat(spread_weight(before, blockIdx.x)), update, base);
+        } else {
+            v = x[i];
+        }
+        if (i == first) first_x = v;
+        squares = dot(v, v, squares);
     }
-    float factor = rsqrtf(block_sum(squares) / (int)s.width + (float)s.eps);
-    for (int i = threadIdx.x; i < quads; i += blockDim.x) {
-        float4 v = x[i], w = weight[i];
-        y[i] = make_float4(v.x * factor * w.x, v.y * factor * w.y, v.z * factor * w.z, v.w * factor * w.w);
-    }
+    squares = block_sum(squares);
+    if (first < quads) y[first] = normed(s, first_x, squares, first_weight);
+    for (int i = first + blockDim.x; i < quads; i += blockDim.x) y[i] = normed(s, x[i], squares, weight[i]);
 }
 
 // A thread per value.
 KERNEL add(Add s) {
+    await_inputs();
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i < s.values) s.y[i] = fmaf(s.update[i], (float)s.scale, s.x[i]);
 }
 
 // A thread per value.
 KERNEL activate(Activate s) {
+    await_inputs();
     int i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < s.values) s.y[i] = (s.silu ? silu(s.x[i]) : sigmoid(s.x[i])) * (s.factor ? s.factor[i] : 1);
+    if (i < s.values) s.y[i] = activation(s, s.x[i]) * (s.factor ? s.factor[i] : 1);
 }
 
 // Grid: (slices of the row, tokens, streams).
 KERNEL spread(Spread s) {
+    await_inputs();
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= s.width) return;
     int64_t row = blockIdx.y * s.streams + blockIdx.z, at = row * s.width + i;
-    float weight = (float)s.gain * (s.logits ? sigmoid(s.logits[row]) : 1);
-    s.y[at] = fmaf(weight, s.update[blockIdx.y * s.width + i], s.base ? s.base[at] : 0);
+    s.y[at] = fmaf(spread_weight(s, row), s.update[blockIdx.y * s.width + i], s.base ? s.base[at] : 0);
 }
 
 // Grid: (slices of the row, tokens).
 KERNEL merge(Merge s) {
+    await_inputs();
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= s.width) return;
     float sum = 0;
@@ -57,69 +68,42 @@ KERNEL merge(Merge s) {
 
 // Grid: rows.
 KERNEL affinity(Affinity s) {
+    await_inputs();
     const float *a = s.a + blockIdx.x * s.width, *b = s.b + blockIdx.x * s.width;
-    float dot = 0;
-    for (int i = threadIdx.x; i < s.width; i += blockDim.x) dot = fmaf(a[i], b[i], dot);
-    float g = block_sum(dot) * rsqrtf((int)s.width);
+    float sum = 0;
+    for (int i = threadIdx.x; i < s.width; i += blockDim.x) sum = fmaf(a[i], b[i], sum);
+    float g = block_sum(sum) * rsqrtf((int)s.width);
     if (threadIdx.x == 0) s.y[blockIdx.x] = g ? copysignf(sqrtf(fabsf(g) < 1e-6f ? 1e-6f : fabsf(g)), g) : 0;
 }
 
-// Orders experts by logit, then by lower id. The order is total, so ids are distinct even among NaNs.
-INLINE unsigned long long rank_key(float logit, int id) {
-    uint32_t bits = __float_as_uint(logit + 0.0f);
-    return (unsigned long long)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(uint32_t)id;
-}
-
-// Grid: tokens, one warp each. Lane k ends with rank k.
-// Each lane has a best expert. An expert below `used` of those cannot win, which leaves few to sort.
+// Grid: tokens.
 KERNEL route(Route s) {
-    __shared__ unsigned long long finalists[MAX_EXPERTS];
-    __shared__ int count, ranked[WARP];
-    const float *logits = s.logits + blockIdx.x * s.experts;
-    unsigned long long best = 0;
-    bool finite = true;
-#pragma unroll 16
-    for (int id = lane_id(); id < (int)s.experts; id += WARP) best = max(best, rank_key(logits[id], id)), finite &= isfinite(logits[id]);
-    int ahead = 0;
-    for (int lane = 0; lane < WARP; lane++) ahead += __shfl_sync(ALL_LANES, best, lane) > best;
-    unsigned long long bar = warp_max(ahead == s.used - 1 ? best : 0);
-    ranked[lane_id()] = 0;
-    if (lane_id() == 0) count = 0;
-    __syncthreads();
-#pragma unroll 16
-    for (int id = lane_id(); id < (int)s.experts; id += WARP)
-        if (unsigned long long key = rank_key(logits[id], id); key >= bar) finalists[atomicAdd(&count, 1)] = key;
-    __syncthreads();
-    for (int i = lane_id(); i < count; i += WARP) {
-        int rank = 0;
-        for (int other = 0; other < count; other++) rank += finalists[other] > finalists[i];
-        if (rank < s.used) ranked[rank] = ~(uint32_t)finalists[i];
-    }
-    __syncthreads();
-    int mine = ranked[lane_id()];
-    float logit = logits[mine], top = __shfl_sync(ALL_LANES, logit, 0);
-    float weight = lane_id() < s.used ? expf(logit - top) : 0;
-    float total = warp_sum(finite ? weight : INFINITE - INFINITE);
-    if (lane_id() < s.used) {
-        s.ids[blockIdx.x * s.used + lane_id()] = mine;
-        s.weights[blockIdx.x * s.used + lane_id()] = weight / total;
-    }
+    await_inputs();
+    route_token(s, blockIdx.x);
 }
 
 // Grid: (slices of the row, tokens).
 KERNEL combine(Combine s) {
+    await_inputs();
     int i = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * s.used;
     if (i >= s.width) return;
     float sum = s.shared ? s.shared[blockIdx.y * s.width + i] : 0;
-#pragma unroll 8
-    for (int rank = 0; rank < (int)s.used; rank++)
-        sum = fmaf(s.weights[first + rank], s.outputs[(first + rank) * s.width + i], sum);
+    for (int batch = 0; batch < (int)s.used; batch += 16) {  // whose loads are in flight together
+        float weights[16], outputs[16];
+#pragma unroll
+        for (int k = 0; k < 16; k++)
+            if (batch + k < (int)s.used) weights[k] = s.weights[first + batch + k], outputs[k] = s.outputs[(first + batch + k) * s.width + i];
+#pragma unroll
+        for (int k = 0; k < 16; k++)
+            if (batch + k < (int)s.used) sum = fmaf(weights[k], outputs[k], sum);
+    }
     s.y[blockIdx.y * s.width + i] = sum;
 }
 
 // Grid: (SUMMARY_BLOCKs of the row, tokens), one warp each. `Output.summary` in strata/backends/ops.py has the layout.
 constexpr int SUMMARY_BLOCK = 256;
 KERNEL summarise(const float *values, int64_t width, float *summary) {
+    await_inputs();
     const float *row = values + blockIdx.y * width;
     float own[SUMMARY_BLOCK / WARP], peak = -INFINITE, sum = 0;
     bool finite = true;

@@ -3,7 +3,10 @@
 #include "../steps.h"
 
 enum Worker { IN_VRAM, OVER_PCIE, ON_HOST, SKIPPED, WORKERS };
-enum { RUNG = WORKERS };  // among the task counts: whether this layer rang the doorbell
+
+// The lists of tasks: the GPU's two workers', and then the copies for the next layer.
+enum { AHEAD = OVER_PCIE + 1, LISTS };
+enum { FOR_HOST = LISTS, RUNG, COUNTS };  // after the lists' lengths: whether the host has experts, and has been called
 
 // In the table of pinned slots: in RAM, but out of the GPU's reach.
 #define PAGEABLE ((const uint8_t *)1)
@@ -11,37 +14,38 @@ enum { RUNG = WORKERS };  // among the task counts: whether this layer rang the 
 // One expert for the GPU, and the entries that route to it.
 struct Task {
     const uint8_t *parts[PARTS];
-    const uint8_t *pinned;  // OVER_PCIE: the slot to gather,
+    const uint8_t *pinned;  // OVER_PCIE and AHEAD: the slot to gather,
     uint8_t *landing;       // and where to
     int32_t first, count;   // a range of `entries`
 };
 
-// One layer's cache of experts from pinned RAM. Mirrored in strata/backends/cuda/cache.py.
+// One layer's cache of experts from pinned RAM, of no slots if it is off. Mirrored in strata/backends/cuda/cache.py.
 struct Cache {
     uint8_t *slots;    // [count, slot_bytes]
     int32_t *tenants;  // [count]: an expert's id, or -1
-    float *heat;       // [experts]: a decayed count of the passes that routed to each
-    int64_t count;
+    float *heat;       // [experts]: a decayed sum of the router's logits
+    int64_t count, slot_bytes;
 };
 
-// Running totals of entries.
+// Running totals: of entries, and of experts copied ahead into the cache.
 struct Served {
-    unsigned long long over_pcie, from_cache;
+    unsigned long long over_pcie, from_cache, preloads;
 };
 
 // Mirrored in strata/backends/cuda/experts.py.
 struct Split {
     const uint8_t *const *vram, *const *pinned;  // [layers * experts] slots; null where the expert is not
     const Extent *extents;                       // [layers * experts, PARTS]
-    Task *tasks;                                 // [2, experts]: IN_VRAM, OVER_PCIE
-    int32_t *task_counts;                        // [WORKERS + 1]
+    Task *tasks;                                 // [LISTS, experts]
+    int32_t *task_counts;                        // [COUNTS]
     int32_t *entries;                            // [T * used], sorted by expert
     int32_t *on_host;                            // [T * used] flags
     float *hidden;                               // [T * used, expert width]
-    uint8_t *staging;                            // [staging_slots, slot_bytes]
-    int64_t staging_slots, slot_bytes;
+    uint8_t *staging;                            // [staging_slots, cache.slot_bytes]
+    int64_t staging_slots;
     double pcie_share;  // of the routed experts that are only in pinned RAM
-    Cache cache;
+    Cache cache, next_cache;
+    int64_t preloads;  // the most predicted experts to copy into `next_cache`
     Served *served;
     // Mapped host memory:
     volatile Doorbell *bell;

@@ -1,4 +1,4 @@
-// What all kernels share: reductions, whose result every thread gets, and activations.
+// What all kernels share: the early start, reductions, whose result every thread gets, and activations.
 #pragma once
 #include "../scalars.h"
 
@@ -10,6 +10,24 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 
 INLINE int lane_id() { return threadIdx.x % WARP; }
 INLINE int warp_id() { return threadIdx.x / WARP; }
+
+// Where the GPU can, a window's kernels start before the earlier ones have ended, and each calls this first.
+// Before it, a kernel may touch only what no other kernel of the pass touches, or none writes.
+// `__ldg` can be moved above it, unless its address comes from a later load.
+#if __CUDA_ARCH__ >= 900
+constexpr bool STARTS_EARLY = true;
+INLINE void await_inputs() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
+#else
+constexpr bool STARTS_EARLY = false;
+INLINE void await_inputs() {}
+#endif
+
+INLINE void prefetch(const void *p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+INLINE float dot(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
+INLINE float4 fma4(float4 a, float4 b, float4 c) { return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)}; }
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 splat(float value) { return {value, value, value, value}; }
 
 INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }

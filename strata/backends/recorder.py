@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class Routing(NamedTuple):
     layer: int
     ids: int
     weights: Buffer
+    logits: Buffer  # held for the VRAM cache
 
 
 class Selection(NamedTuple):
@@ -44,8 +46,9 @@ class Selection(NamedTuple):
 
 
 class Feed(NamedTuple):
-    """Bytes that the host makes from the tokens and the position, and writes before each pass."""
+    """Bytes that the host makes from the tokens and the position, and writes before a step of each pass."""
 
+    step: int
     address: int
     nbytes: int
     content: Callable[[Sequence[int], int], NDArray[np.uint8]]
@@ -73,12 +76,15 @@ def _address(buffer: Buffer | None) -> int:
 
 class Recorder:
     def __init__(
-        self, activations: Workspace, feeds: Workspace, layout: ExpertLayout, tokens: int, steer: Steer
+        self, activations: Workspace, feeds: Workspace, layout: ExpertLayout, tokens: int, steer: Steer, apart: bool
     ) -> None:
-        self._steer = steer
+        """With `apart`, no two buffers share a block until a Combine lies between them. Steps may then overlap."""
+        self._steer, self._recycle = steer, activations.recycle
         self.steps: list[steps.Step] = []
         self.feeds: list[Feed] = []
-        self._take, self._take_feed, self._layout, self._tokens = activations.take, feeds.take, layout, tokens
+        self._take, self._take_feed = partial(activations.take, recycle=not apart), feeds.take
+        self._layout, self._tokens = layout, tokens
+        self._recycle()
         self._fed: list[Buffer] = []
         self.routed = self._take(layout.layers * tokens, layout.used)
         self._position = self._feed(4 * (1 + tokens), lambda ids, at: np.array([at, *ids], np.int32).view(np.uint8))
@@ -86,7 +92,7 @@ class Recorder:
 
     def _feed(self, nbytes: int, content: Callable[[Sequence[int], int], NDArray[np.uint8]]) -> int:
         self._fed.append(self._take_feed(1, -(-nbytes // 4)))
-        self.feeds.append(Feed(self._fed[-1].address, nbytes, content))
+        self.feeds.append(Feed(len(self.steps), self._fed[-1].address, nbytes, content))
         return self._fed[-1].address
 
     def embed(self, table: Matrix, scale: float) -> Buffer:
@@ -202,7 +208,7 @@ class Recorder:
     def route(self, logits: Buffer, layer: int) -> Routing:
         assert (logits.rows, logits.width) == (self._tokens, self._layout.experts)
         ids = self._of_layer(self.routed.address, layer)
-        return Routing(layer, ids, self._route(logits, ids))
+        return Routing(layer, ids, self._route(logits, ids), logits)
 
     def experts(self, x: Buffer, routing: Routing, shared: Callable[[], Buffer] | None = None) -> Buffer:
         parts, steer = tuple(map(Matrix.of, self._layout.matrices[routing.layer])), self._steer
@@ -214,7 +220,8 @@ class Recorder:
     ) -> Buffer:
         parts = tuple(stack._replace(rows=stack.rows // logits.width) for stack in stacks)
         ids = self._take(x.rows, self._layout.used)
-        return self._experts(x, parts, logits.width, Routing(-1, ids.address, self._route(logits, ids.address)), shared)
+        routing = Routing(-1, ids.address, self._route(logits, ids.address), logits)
+        return self._experts(x, parts, logits.width, routing, shared)
 
     def reshape(self, x: Buffer, width: int) -> Buffer:
         assert x.rows * x.width % width == 0
@@ -269,4 +276,5 @@ class Recorder:
         addend, y = shared() if shared else None, self._take(x.rows, x.width)
         addresses = outputs.address, routing.weights.address, _address(addend), y.address
         self.steps.append(steps.Combine(*addresses, x.rows, used, x.width))
+        self._recycle()
         return y

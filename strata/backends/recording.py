@@ -43,13 +43,14 @@ class OpList:
 
 
 class RecordingBackend:
-    def __init__(self, memory: Memory, layout: ExpertLayout, kv: KvOptions) -> None:
-        self._memory, self._layout, self._kv = memory, layout, kv
+    def __init__(self, memory: Memory, layout: ExpertLayout, kv: KvOptions, overlaps: bool = False) -> None:
+        """`overlaps` says that a window's steps may be fused, or run side by side."""
+        self._memory, self._layout, self._kv, self._overlaps = memory, layout, kv, overlaps
         self._matrices: dict[Tensor, steps.Matrix] = {}
         self._recurrent: list[tuple[int, int]] = []  # (address, bytes) of all that a checkpoint holds
         self._steer, self._host_routers = Steer(), list[NDArray[np.uint8]]()
         self._guests: GuestSlots | None = None
-        # A feed is written before the first step, so it can share no block with an activation.
+        # A feed may be written before the first step, so it can share no block with an activation.
         self._activations, self._feeds = Workspace(memory.allocate_vram), Workspace(memory.allocate_vram)
 
     def matrix(self, tensor: Tensor) -> steps.Matrix:
@@ -105,7 +106,8 @@ class RecordingBackend:
     def op_list(self, forward: Forward, width: int, steered: bool = False) -> OpList:
         assert not steered or width <= MAX_WINDOW
         steer = self._steer if steered else Steer()
-        recorder = Recorder(self._activations, self._feeds, self._layout, width, steer)
+        apart = self._overlaps and width <= MAX_WINDOW
+        recorder = Recorder(self._activations, self._feeds, self._layout, width, steer, apart)
         output: Buffer = forward(recorder)
         routed_shape = (self._layout.layers, width, self._layout.used)
         return OpList(

@@ -21,3 +21,4 @@ class Steering:
     routers: Sequence[Tensor] = ()  # each layer's, for lookahead; none turns that off
     on_host_thread: bool = False  # where lookahead predicts, if not within the pass
     guests: GuestRules | None = None
+    preloads: int = 0  # predicted experts of each layer, to copy into the VRAM cache

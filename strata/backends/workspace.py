@@ -12,8 +12,12 @@ class Workspace:
     def __init__(self, allocate: Callable[[int], int]) -> None:
         self._allocate = allocate
         self._free: list[tuple[int, int]] = []  # (bytes, address)
+        self._dropped: list[tuple[int, int]] = []
 
-    def take(self, rows: int, width: int) -> "Buffer":
+    def take(self, rows: int, width: int, recycle: bool = True) -> "Buffer":
+        """Without `recycle`, it is no block that has been dropped since the last recycling."""
+        if recycle:
+            self.recycle()
         needed = 4 * rows * width
         # The widest program is recorded early, and the narrower ones fit its blocks.
         size = -(-needed // 256) * 256
@@ -22,15 +26,19 @@ class Workspace:
             self._free.remove(block)
         else:
             block = size, self._allocate(size)
-        return Buffer(block[1], rows, width, _Lease(self._free, block))
+        return Buffer(block[1], rows, width, _Lease(self._dropped, block))
+
+    def recycle(self) -> None:
+        while self._dropped:
+            self._free.append(self._dropped.pop())
 
 
 class _Lease:
-    def __init__(self, free: list[tuple[int, int]], block: tuple[int, int]) -> None:
-        self._free, self._block = free, block
+    def __init__(self, dropped: list[tuple[int, int]], block: tuple[int, int]) -> None:
+        self._dropped, self._block = dropped, block
 
     def __del__(self) -> None:
-        self._free.append(self._block)
+        self._dropped.append(self._block)
 
 
 @dataclass(frozen=True)

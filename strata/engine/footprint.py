@@ -65,7 +65,7 @@ class _DryRun(RecordingBackend):
 
 def footprint(model: Model, given: Given, chunk: int, head: MtpHead | None = None, cuda: bool = False) -> Footprint:
     tally, positions = _Tally(cuda), given.max_context
-    backend, tokens = _DryRun(tally, model.experts, given.kv), min(chunk, positions)
+    backend, tokens = _DryRun(tally, model.experts, given.kv, cuda), min(chunk, positions)
     network = model.load(backend, positions)
     tally.part = "MTP head"
     passes = HeadPasses(head, backend, positions, chunk) if head else None

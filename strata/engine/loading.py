@@ -58,9 +58,8 @@ def load(
     decision, on_host_thread = policies.lookahead.decide(store.tiers), policies.lookahead.device == "cpu"
     if settings.device == "reference":
         decision = Decision(False, "device=reference reads nothing ahead")
-    backend.steer(
-        Steering(settings.skip_rank, model.routers if decision.predicts else (), on_host_thread, decision.guests)
-    )
+    routers = model.routers if decision.predicts else ()
+    backend.steer(Steering(settings.skip_rank, routers, on_host_thread, decision.guests, decision.preloads))
     where = "on a host thread" if on_host_thread else "on the GPU" if settings.device == "cuda" else "within the pass"
     decisions = {
         "lookahead": where if decision.predicts else "off",

@@ -14,6 +14,7 @@ class Decision(NamedTuple):
     predicts: bool
     reason: str
     guests: GuestRules | None = None
+    preloads: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,3 +79,20 @@ class Foresight(Lookahead):
 
     def wish(self, tiers: NDArray[np.uint8]) -> Decision:
         return Decision(True, "lookahead=foresight", GuestRules(self.slots, self.budget, self.depth))
+
+
+@dataclass(frozen=True)
+class Preload(Lookahead):
+    """Also copies the best predicted experts that the VRAM cache lacks into it, while PCIe would be idle."""
+
+    experts: int = 1  # of each layer
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device == "cpu":
+            raise ValueError("Preload copies within the pass, so it cannot predict on a host thread")
+        if self.experts < 1:
+            raise ValueError("experts must be at least 1")
+
+    def wish(self, tiers: NDArray[np.uint8]) -> Decision:
+        return Decision(True, "lookahead=preload", preloads=self.experts)

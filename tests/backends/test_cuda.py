@@ -13,6 +13,7 @@ from strata.backends.cuda.crossing import Crossing, crossing
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
+from strata.policies.lookahead import Never, Preload
 from strata.policies.placement import Adaptive
 from tests.engine.test_sampling import with_summary
 from tests.models import (
@@ -26,6 +27,7 @@ from tests.models import (
     random_ids,
     row_errors,
     tiny_model,
+    with_budgets,
 )
 
 pytestmark = needs_gpu
@@ -77,19 +79,43 @@ def test_the_vram_cache_saves_crossings_and_changes_no_bit(mixed_file, width, vr
 
 
 def test_the_vram_cache_follows_its_rule(tmp_path):
-    path, slots = tiny_model(tmp_path / "model.gguf", "F16", replace(TINY, experts=48)), 9
-    heat, tenants, hits = np.zeros((TINY.layers, 48), np.float32), np.full((TINY.layers, slots), -1), 0
-    with open_engine(path, replace(CUDA, vram_cache=1.0), f"{slots * TINY.layers}slots") as engine:
-        for [output] in (engine.prefill_chunks([token]) for token in IDS):
-            heat *= np.float32(0.85)
-            for own_heat, own, [ids] in zip(heat, tenants, output.routed, strict=True):
-                missed = sorted(set(ids) - set(own), key=lambda id: (-own_heat[id], id))
-                worth = np.where(own < 0, -1, np.where(np.isin(own, ids), np.inf, own_heat[own]))
-                crossing = missed[: int(len(missed) * CUDA.pcie_share + 0.5)]
-                own[np.argsort(worth, kind="stable")[: len(crossing)]] = crossing
-                own_heat[ids] += 1
-                hits += len(ids) - len(missed)
-        assert engine.counters()["cache_entries"] == hits > 0
+    random, slots = np.random.default_rng(0), 9
+    logits, heat, tenants, hits = random.standard_normal((90, 48), np.float32), np.zeros(48), np.full(slots, -1), 0
+    for row in logits:
+        heat, ids = 0.8 * heat + row, np.argsort(-row)[: TINY.used]
+        missed = sorted(set(ids) - set(tenants), key=lambda id: -heat[id])
+        worth = np.where(tenants < 0, -np.inf, np.where(np.isin(tenants, ids), np.inf, heat[tenants]))
+        crossing = missed[: int(len(missed) * CUDA.pcie_share + 0.5)]
+        tenants[np.argsort(worth, kind="stable")[: len(crossing)]] = crossing
+        hits += len(ids) - len(missed)
+
+    layout = model_of(Pack(tiny_model(tmp_path / "model.gguf", "F16", replace(TINY, experts=48)))).experts
+    arrays = [("x", np.ones((90, TINY.width), np.float32)), ("logits", logits)]
+    pack = Pack(write_gguf(tmp_path / "t.gguf", {"general.architecture": "t"}, arrays, lambda _: "F32"))
+    with ExitStack() as resources:
+        settings = with_budgets(replace(CUDA, vram_cache=1.0), f"{slots * TINY.layers}slots", "100%")
+        backend = open_backend(layout, settings, "0", "100%", resources)
+        x, table = (backend.matrix(pack.tensors[name]) for name in ("x", "logits"))
+        program = backend.record(lambda ops: ops.experts(ops.embed(x, 1), ops.route(ops.embed(table, 1), 1)), 1)
+        for token in range(len(logits)):
+            program([token], 0)
+        assert backend.counters()["cache_entries"] == hits > 0
+
+
+@pytest.mark.parametrize(("width", "experts", "ram"), [(1, 1, "100%"), (3, 2, "100%"), (8, 99, "100%"), (1, 1, "50%")])
+def test_preloading_raises_the_caches_hits_and_changes_nothing_else(tmp_path, width, experts, ram):
+    path, hits = tiny_model(tmp_path / "model.gguf", "F16", replace(TINY, experts=48)), []
+    with open_engine(path, CUDA) as all_in_vram:
+        expected = forced_logits(all_in_vram, IDS, 8, width)
+    for lookahead in (Never(), Preload(experts=experts)):
+        with open_engine(
+            path, replace(CUDA, pcie_share=1.0, vram_cache=1.0), "45%", ram, lookahead=lookahead
+        ) as engine:
+            errors, counters = row_errors(forced_logits(engine, IDS, 8, width), expected), engine.counters()
+        assert errors.max() <= (0 if ram == "100%" else 2e-3)  # the CPU computes those on file
+        hits.append(counters["cache_entries"])
+    assert hits[0] < hits[1]
+    assert 0 < counters["cache_preloads"] <= experts * (TINY.layers - 1) * counters["windows"]
 
 
 def test_granite_shape_on_three_tiers_matches_reference(tmp_path):

@@ -1,14 +1,25 @@
 """Every CUDA source compiles with NVRTC 12 for the oldest supported GPU. Needs no GPU."""
 
 import ctypes
+import re
 from importlib import metadata
 
 import pytest
 
 from strata.backends import steps
 from strata.backends.cuda.cache import Cache
-from strata.backends.cuda.experts import DISPATCH, HANDOFF, LINE_UP, TASK_BYTES, Split, TaskList, expert_launches
-from strata.backends.cuda.launches import CONVOLVE, ROWS, deltanet_module, launches_of
+from strata.backends.cuda.experts import (
+    DISPATCH,
+    FORESEE,
+    HANDOFF,
+    LINE_UP,
+    TASK_BYTES,
+    Split,
+    TaskList,
+    expert_launches,
+)
+from strata.backends.cuda.fusion import fused_launches
+from strata.backends.cuda.launches import CONVOLVE, ROWS, deltanet_launch, launches_of
 from strata.backends.cuda.modules import OPTIONS
 from strata.backends.steps import Matrix
 from strata.pack.formats import FORMATS
@@ -25,8 +36,9 @@ def product(tokens, format, cols):
     return launches_of(steps.Matmul.of([(Matrix(0, format, 10**5, cols), 0)], 0, tokens))[0].module
 
 
-def experts(tokens):
-    return step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, ahead=steps.Ahead())
+def resident(tokens):
+    step = step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, ahead=steps.Ahead())
+    return expert_launches(step, Split(), step_with(steps.Route), routes=False).resident
 
 
 ATTENTION_STEPS = [
@@ -40,18 +52,27 @@ ATTENTION_STEPS = [
         ]
     ),
 ]
+MERGING = [
+    steps.Matmul.of([(Matrix(0, Q8_0, 64, 320), 8)], 0, 2),
+    steps.Merge(x=4, logits=8, y=12, tokens=2, streams=4, width=16),
+]
 MODULES = [
     ROWS,
     CONVOLVE,
-    *map(deltanet_module, (16, 128)),
+    deltanet_launch(step_with(steps.DeltaNet, size=16)).module,
+    deltanet_launch(
+        step_with(steps.DeltaNet, size=128), *map(step_with, (steps.Convolve, steps.Norm, steps.Activate))
+    ).module,
+    next(fused_launches(MERGING)).module,
     DISPATCH,
+    FORESEE,
     HANDOFF,
     LINE_UP,
     *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
     launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)))[0].module,
     *(product(1, format.id, 256) for format in FORMATS.values()),
     *(product(tokens, Q8_0, cols) for tokens, cols in [(1, 10240), (2, 2560), (8, 256), (64, 256), (512, 256)]),
-    *(launch.module for tokens in (1, 8, 64) for launch in expert_launches(experts(tokens), Split()).resident),
+    *(launch.module for tokens in (1, 8, 64) for launch in resident(tokens)),
 ]
 
 
@@ -66,11 +87,11 @@ def nvrtc():
     return ctypes.CDLL(libraries["libnvrtc.so.12"])
 
 
-def compile_source(nvrtc, source):
+def compile_source(nvrtc, source, architecture="sm_75"):
     """NVRTC's status and log."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"module.cu", 0, None, None) == 0
-    options = [option.encode() for option in (*OPTIONS, "--gpu-architecture=sm_75")]
+    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
     status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
@@ -89,13 +110,26 @@ def test_no_source_is_left_out():
     assert {module.file for module in MODULES} == {path.name for path in shipped("kernels").glob("cuda/*.cu")}
 
 
+def test_the_early_start_compiles_where_the_gpu_has_it(nvrtc):
+    status, log = compile_source(nvrtc, product(1, Q8_0, 256).source(), "sm_90")
+    assert status == 0, log
+
+
+def test_every_kernel_of_a_window_awaits_its_inputs():
+    """One that did not would race only on the GPUs that start kernels early."""
+    for path in shipped("kernels").glob("cuda/*.cu"):
+        if not path.name.startswith(("prompt_", "line_up")):
+            bodies = re.findall(r"^KERNEL .*?^}", path.read_text(), re.M | re.S)
+            assert bodies and all(re.search(r"await_inputs\(\)|= product\(", body) for body in bodies), path.name
+
+
 def test_python_and_cuda_agree_on_the_size_of_each_struct(nvrtc):
     words = {step: len(step._fields) for step in [*steps.Step.__args__, Split, TaskList]}
     matrix = len(steps.Matrix._fields)
     words[steps.Embed] += matrix - 1
     words[steps.Matmul] += steps.MATMUL_FANOUT * (matrix + 1) - 2
     words[steps.Select] += 4
-    words[Split] += len(Cache._fields) - 1
+    words[Split] += 2 * (len(Cache._fields) - 1)
     words[steps.Attention] += 4 + len(steps.KvCache._fields) - 1
     words[steps.Experts] += 4 * matrix - 1  # the parts, and the router ahead
     sizes = {step.__name__: 8 * count for step, count in words.items()} | {"Task": TASK_BYTES}

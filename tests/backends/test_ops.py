@@ -2,11 +2,13 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from benchmarks.random_model import write_gguf
+from strata.backends.cuda.fusion import fused_launches
 from strata.backends.memory import bytes_at
 from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetShape, IndexerShape, KvOptions, Rope
 from strata.models import model_of
@@ -173,6 +175,53 @@ def test_ops_on_streams_and_heads(twins, forward):
     with twins(arrays | {"per_slice": normal(272), "per_value": normal(816)}) as run:
         for tokens in (1, 37):
             assert_close(run(forward, range(tokens)), ROUNDING)
+
+
+def spread_and_norm(ops, w):
+    [logits] = ops.matmul(*inputs(ops, w, "b"), w["three"])
+    narrow, base = inputs(ops, w, "narrow", "a")
+    return ops.add(ops.norm(x := ops.spread(narrow, logits, 2, base), w["per_value"], 1e-6, 272), x, 1)
+
+
+def add_and_norm(ops, w):
+    return ops.add(ops.norm(x := ops.add(*inputs(ops, w, "a", "b"), 0.3), w["per_value"], 1e-6), x, 1)
+
+
+def matmul_and_activate(ops, w):
+    _, y = ops.matmul(*inputs(ops, w, "a"), w["three"], w["down"])
+    return ops.add(ops.activate(y, "silu"), y, 1)
+
+
+def matmul_and_merge(ops, w):
+    x, narrow = inputs(ops, w, "a", "narrow")
+    [logits] = ops.matmul(narrow, w["up"])
+    return ops.add(ops.repeat(ops.merge(x, logits, 3), 3), logits, 1)
+
+
+def gated_deltanet(ops, w):
+    qkv, gate, narrow = inputs(ops, w, "qkv", "gate", "narrow")
+    beta, alpha = ops.matmul(narrow, w["beta"], w["alpha"])
+    heads = ops.deltanet(ops.convolve(qkv, w["taps"], w["history"]), beta, alpha, w["rates"], w["bias"], w["state"])
+    return ops.activate(gate, "silu", ops.norm(heads, w["per_head"], 1e-6, 48))
+
+
+@pytest.mark.parametrize(
+    "forward", [spread_and_norm, add_and_norm, matmul_and_activate, matmul_and_merge, gated_deltanet]
+)
+def test_what_a_window_fuses_has_the_bits_of_a_short_prompt(twins, settings, forward):
+    shapes = {"a": (37, 816), "b": (37, 816), "narrow": (37, 272), "qkv": (37, 384), "gate": (37, 192)}
+    shapes |= {"per_value": (816,), "per_head": (48,), "taps": (4, 384), "bias": (4,), "rates": (4,)}
+    matrices = {"three": (3, 816), "down": (48, 816), "up": (816, 272), "beta": (4, 272), "alpha": (4, 272)}
+    arrays = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate((shapes | matrices).items())}
+    arrays |= {name: arrays[name] / 20 for name in matrices} | {"rates": -np.abs(arrays["rates"])}
+    with twins(arrays, states={"history": ConvolutionShape(384, 4), "state": DeltaNetShape(2, 4, 48)}) as run:
+        assert_close(whole := run(forward, range(37)), 1e-4)
+        for first, end in pairwise([0, 1, 4, 12, 13, 21]):
+            np.testing.assert_array_equal(run(forward, range(first, end), first)[0].values, whole[0].values[first:end])
+        if settings.device == "cuda":
+            backend, weights = run.sides[0]
+            steps = backend.op_list(lambda ops: forward(ops, weights), 1).steps
+            assert len(list(fused_launches(steps))) < len(steps)
 
 
 def test_lookup_reads_rows_from_the_file(twins, tmp_path):
@@ -431,6 +480,8 @@ def test_route_ranks_as_a_stable_sort_does(twins, tmp_path, experts, used):
     with twins({"x": np.eye(6, TINY.width, dtype=np.float32), "router": router}, model=model) as run:
         ours, _ = run(forward, range(6))
         np.testing.assert_array_equal(ours.routed[0], np.argsort(-logits, kind="stable")[:, :used])
+        for token in range(6):
+            np.testing.assert_array_equal(run(forward, [token])[0].routed[0, 0], ours.routed[0, token])
 
 
 def test_route_prefers_lower_ids_on_ties_and_survives_nan(twins):

@@ -4,18 +4,21 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property, partial
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from strata.backends.cuda.arrangement import arrange, every_launch
 from strata.backends.cuda.cache import Cache, allocate_caches
-from strata.backends.cuda.compiler import prepare
+from strata.backends.cuda.compiler import Kernel, compile_together
 from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS, Crossing, crossing, share_at
 from strata.backends.cuda.experts import HANDOFF, Split, host_buffers, vram_buffers
-from strata.backends.cuda.launches import ROWS, Launch
+from strata.backends.cuda.feeder import Feeder
+from strata.backends.cuda.launches import ROWS, Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.ring import Ring
-from strata.backends.cuda.schedule import Schedule, Work, compile_together
+from strata.backends.cuda.schedule import Item, Schedule, Work, compiled
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.tables import SlotTables
 from strata.backends.cuda.tiling import WARP, blocks
@@ -23,13 +26,14 @@ from strata.backends.host import Calls, Host
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
-from strata.backends.shapes import MAX_WINDOW, SUMMARY_BLOCK, KvOptions
-from strata.backends.steps import Experts, Step
+from strata.backends.shapes import MAX_WINDOW, PROMPT_TOKENS, SUMMARY_BLOCK, KvOptions
+from strata.backends.steering import Steering
+from strata.backends.steps import Experts, Matmul, Step
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
-_SERVED = ("pcie_entries", "cache_entries")  # as Served in kernels/cuda/split.cuh
+_SERVED = ("pcie_entries", "cache_entries", "cache_preloads")  # as Served in kernels/cuda/split.cuh
 _DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
     [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
 )
@@ -45,7 +49,7 @@ class CudaOptions(NamedTuple):
 
 class CudaBackend(RecordingBackend):
     def __init__(self, memory: CudaMemory, store: ExpertStore, options: CudaOptions, kv: KvOptions) -> None:
-        super().__init__(memory, store.layout, kv)
+        super().__init__(memory, store.layout, kv, overlaps=True)
         self._cuda, self._store, layout = memory, store, store.layout
         self._scratch, self._mapped = Workspace(memory.allocate_vram), Workspace(memory.allocate_mapped)
         self._pcie_share, self._chunk, slots = options.pcie_share, options.chunk, options.cache_slots
@@ -54,7 +58,8 @@ class CudaBackend(RecordingBackend):
         self._tables = SlotTables(memory, store)
         self._served = memory.allocate_vram(8 * len(_SERVED))
         memory.upload(self._served, np.zeros(len(_SERVED), np.int64))
-        self._caches = allocate_caches(memory, layout, slots) if slots else [Cache()] * layout.layers
+        self._caches = [*allocate_caches(memory, layout, slots), Cache()]
+        self._preloads = 0
         self._schedule = Schedule(memory.kernels)
         self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
         self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
@@ -70,39 +75,40 @@ class CudaBackend(RecordingBackend):
         shapes = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1])
         return {name: self._cuda.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
 
+    def steer(self, steering: Steering) -> None:
+        super().steer(steering)
+        self._preloads = steering.preloads
+
     def record(self, forward: Forward, width: int, steered: bool = False) -> Program:
         if not self._ring and not self._store.vram.all():
             self._ring = Ring(self._store, self._cuda, StreamQueue(), self._cuda.kernels, self._chunk)
         ops = self.op_list(forward, width, steered)
         self._cuda.await_placed()
-        staged = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
-        feeds = [(bytes_at(at.address, feed.nbytes), feed.content) for at, feed in zip(staged, ops.feeds, strict=True)]
+        staging = [self._mapped.take(1, -(-feed.nbytes // 4)) for feed in ops.feeds]
+        feeder = Feeder(ops.feeds, staging, self._cuda.kernels)
         values, routed = self._mapped.take(*ops.output_shape), self._mapped.take(1, math.prod(ops.routed_shape))
-        output = ops.view(values.address, routed.address)
+        output, copy = ops.view(values.address, routed.address), self._cuda.kernels.copy
 
-        copy = self._cuda.kernels.copy
-        first: list[Work] = [
-            partial(copy, feed.address, at.address, feed.nbytes) for at, feed in zip(staged, ops.feeds, strict=True)
-        ]
         last: list[Work] = [partial(copy, values.address, ops.output, values.nbytes)]
         if any(isinstance(step, Experts) and step.layer >= 0 for step in ops.steps):
             last.append(partial(copy, routed.address, ops.routed, routed.nbytes))
         if steered:
             grid = blocks(values.width, SUMMARY_BLOCK), values.rows
             summary = self._mapped.take(values.rows, 2 * grid[0])
-            last.insert(0, prepare(Launch(ROWS, "summarise", grid, WARP, (ops.output, values.width, summary.address))))
+            last.insert(0, Kernel(Launch(ROWS, "summarise", grid, WARP, (ops.output, values.width, summary.address))))
             floats = bytes_at(summary.address, summary.nbytes).view(np.float32)
             output = output._replace(summary=floats.reshape(values.rows, 2, -1))
-        start = self._starter(ops.steps, width, first, last)
+        start = self._starter(ops.steps, width, feeder, last)
 
         def run(tokens: Sequence[int], position: int) -> Output:
             self._tables.update()
             if ops.predicted is not None:
                 ops.predicted.fill(-1)
-            for target, content in feeds:
-                target[:] = content(tokens, position)
-            start()
-            self._cuda.stream.synchronize()
+            feeder.inputs = tokens, position
+            try:
+                start()
+            finally:
+                self._cuda.stream.synchronize()
             return output
 
         return run
@@ -119,7 +125,7 @@ class CudaBackend(RecordingBackend):
         self._launcher.shutdown()
         self._host.close()
 
-    def _starter(self, steps: list[Step], width: int, first: list[Work], last: list[Work]) -> Work:
+    def _starter(self, steps: list[Step], width: int, feeder: Feeder, last: list[Work]) -> Work:
         """What sets a pass going, and sees to the experts outside VRAM."""
         moes, schedule = [step for step in steps if isinstance(step, Experts)], self._schedule
         tiered = [step for step in moes if step.layer >= 0]
@@ -136,21 +142,32 @@ class CudaBackend(RecordingBackend):
         def split_of(step: Experts) -> Split:
             return self._with_doorbell(split, step, rings[step.layer]) if step.layer in rings else split
 
-        def work() -> Iterator[Work]:
-            yield from first
-            yield from schedule.work(steps, split_of, streamed)
-            if with_host:
-                yield prepare(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,)))
-            yield from last
+        if with_host:
+            last = [Kernel(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,))), *last]
 
-        def prepare_meanwhile() -> None:
-            schedule.run(work())
+        def stage(first: int, end: int) -> Iterator[Item]:
+            yield from feeder.copies(first)
+            yield from compiled(arrange(steps[first:end], split_of, width <= MAX_WINDOW), streamed)
+            yield from last if end == len(steps) else ()
 
-        start: Work = prepare_meanwhile
-        if width <= MAX_WINDOW or width >= self._widest:
-            compile_together(steps)
-            self._widest, prepared = max(width, self._widest), list(work())
-            start = schedule.as_graphs(prepared) if width <= MAX_WINDOW else partial(schedule.run, prepared)
+        prepares = width <= MAX_WINDOW or width >= self._widest
+        if prepares:
+            self._widest = max(width, self._widest)
+            compile_together(chain(every_launch(arrange(steps, split_of, width <= MAX_WINDOW)), _narrower(steps)))
+
+        def launcher(first: int, end: int) -> Work:
+            if not prepares:  # the GPU is at work meanwhile
+                return lambda: schedule.run(stage(first, end))
+            items = list(stage(first, end))
+            return schedule.as_graphs(items) if width <= MAX_WINDOW else partial(schedule.run, items)
+
+        stages = [launcher(*each) for each in pairwise([*feeder.steps, len(steps)])]
+
+        def start() -> None:
+            for first, launch in zip(feeder.steps, stages, strict=True):
+                feeder.fill(first)
+                launch()
+
         if streamed:
             return partial(streamed.run, start)
         if not with_host:
@@ -160,13 +177,16 @@ class CudaBackend(RecordingBackend):
         return partial(self._with_host, start, self._host.calls(host_steps))
 
     def _with_doorbell(self, split: Split, step: Experts, ring: int) -> Split:
-        slot_bytes = int(self._store.layout.slot_bytes[step.layer])
+        cache, next_cache = self._caches[step.layer : step.layer + 2]
         if self._ring and self._pcie_share:
-            split = split._replace(staging=self._ring.address, staging_slots=self._ring.shape.vram_bytes // slot_bytes)
+            split = split._replace(
+                staging=self._ring.address, staging_slots=self._ring.shape.vram_bytes // cache.slot_bytes
+            )
         return split._replace(
-            slot_bytes=slot_bytes,
             pcie_share=float(share_at(self._store.layout, step.tokens, self._pcie_share)),
-            cache=self._caches[step.layer],
+            cache=cache,
+            next_cache=next_cache,
+            preloads=self._preloads if next_cache.slot_count else 0,
             served=self._served,
             bell=self._bell_address,
             ring=ring,
@@ -179,6 +199,7 @@ class CudaBackend(RecordingBackend):
             try:
                 start()
             except BaseException:
+                self._cuda.stream.synchronize()  # what has been launched may still need its answers
                 self._bell["finished"] = 1
                 raise
 
@@ -192,3 +213,10 @@ class CudaBackend(RecordingBackend):
         launching.result()
         if self._bell["timed_out"][0]:
             raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")
+
+
+def _narrower(steps: list[Step]) -> Iterator[Launch]:
+    """What a shorter chunk may need too: the same products with smaller tiles."""
+    for step in steps:
+        if isinstance(step, Matmul) and step.tokens > PROMPT_TOKENS:
+            yield from launches_of(step._replace(tokens=PROMPT_TOKENS))

@@ -15,10 +15,13 @@ class Cache(NamedTuple):
     tenants: int = 0
     heat: int = 0
     slot_count: int = 0
+    slot_bytes: int = 0
 
 
 def allocate_caches(memory: Memory, layout: ExpertSizes, slots: int) -> list[Cache]:
     """An empty one for each layer."""
+    if not slots:
+        return [Cache(slot_bytes=size) for size in layout.slot_bytes.tolist()]
     tenants, heat = np.full((layout.layers, slots), -1, np.int32), np.zeros(layout.shape, np.float32)
     starts = []
     for table in (tenants, heat):
@@ -27,4 +30,5 @@ def allocate_caches(memory: Memory, layout: ExpertSizes, slots: int) -> list[Cac
         starts.append(address + table[0].nbytes * np.arange(layout.layers))
     sizes = slots * layout.slot_bytes
     first_slots = memory.allocate_vram(int(sizes.sum())) + sizes.cumsum() - sizes
-    return [Cache(int(a), int(b), int(c), slots) for a, b, c in zip(first_slots, *starts, strict=True)]
+    by_layer = np.stack([first_slots, *starts, np.full(layout.layers, slots), layout.slot_bytes], axis=1)
+    return [Cache(*fields) for fields in by_layer.tolist()]

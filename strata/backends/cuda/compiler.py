@@ -1,13 +1,15 @@
 """Compiles kernels with NVRTC, through CuPy and its cache on disk."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cupy
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.cuda.early import launch_early
 from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.modules import OPTIONS, Module
 from strata.backends.steps import packed
@@ -38,7 +40,22 @@ def _by_value(argument: object) -> NDArray[np.void]:
     return np.frombuffer(data, [("words", np.int64, (len(data) // 8,))])
 
 
-def prepare(launch: Launch) -> Callable[[], None]:
-    """Compiles now, so that calling the result does nothing but launch on the current stream."""
-    arguments = tuple(map(_by_value, launch.arguments))
-    return functools.partial(kernel(launch.module, launch.kernel), launch.grid, (launch.threads,), arguments)
+class Kernel:
+    """A launch, compiled, so that a call does nothing but launch it on the current stream."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self._kernel = launch, kernel(launch.module, launch.kernel)
+        self._arguments = tuple(map(_by_value, launch.arguments))
+
+    def __call__(self) -> None:
+        self._kernel(self.launch.grid, (self.launch.threads,), self._arguments)
+
+    def start_early(self) -> None:
+        launch_early(self._kernel, self.launch.grid, self.launch.threads, self._arguments)
+
+
+def compile_together(launches: Iterable[Launch]) -> None:
+    """On a first run there are dozens of modules, and each takes NVRTC about a second."""
+    names = {launch.module: launch.kernel for launch in launches}
+    with ThreadPoolExecutor(thread_name_prefix="nvrtc") as pool:
+        list(pool.map(kernel, names, names.values()))

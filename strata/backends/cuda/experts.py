@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from strata.backends.cuda.cache import Cache
-from strata.backends.cuda.launches import MOST_THREADS, THREADS, Launch
+from strata.backends.cuda.launches import MOST_THREADS, THREADS, Launch, thread_for_each
 from strata.backends.cuda.modules import Module
-from strata.backends.cuda.tiling import WARP, Tiling, blocks
+from strata.backends.cuda.tiling import Tiling
 from strata.backends.shapes import MAX_EXPERTS, MAX_WINDOW
-from strata.backends.steps import Experts, Matrix
+from strata.backends.steps import Experts, Matrix, Route
 
-DISPATCH, HANDOFF, LINE_UP = Module("dispatch.cu"), Module("handoff.cu"), Module("line_up.cu")
+DISPATCH, HANDOFF, FORESEE, LINE_UP = map(Module, ("dispatch.cu", "handoff.cu", "foresee.cu", "line_up.cu"))
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
-_IN_VRAM, _OVER_PCIE = 0, 1
-_DISPATCHERS, _GATHER_BLOCKS, _COLLECT_BLOCKS = 512, 48, 16
+_IN_VRAM, _OVER_PCIE, _AHEAD = _LISTS = range(3)
+_LEAST_DISPATCHERS, _GATHER_BLOCKS, _AHEAD_BLOCKS, _COLLECT_BLOCKS = 256, 48, 16, 16
 
 
 class TaskList(NamedTuple):
@@ -38,9 +38,10 @@ class Split(NamedTuple):
     hidden: int = 0
     staging: int = 0
     staging_slots: int = 0
-    slot_bytes: int = 0
     pcie_share: float = 0.0
     cache: Cache = Cache()
+    next_cache: Cache = Cache()
+    preloads: int = 0
     served: int = 0
     bell: int = 0
     host_x: int = 0
@@ -53,12 +54,14 @@ class Split(NamedTuple):
 class ExpertLaunches(NamedTuple):
     """Each list is in order, and empty if the layer has no use for it. schedule.py arranges them."""
 
-    dispatch: Launch
+    dispatch: list[Launch]
+    ring: list[Launch]
     resident: list[Launch]
     gather: list[Launch]
     gathered: list[Launch]
     collect: list[Launch]  # the wait for the host
-    ahead: list[Launch]  # Foresight's copies for the next layer
+    foresee: list[Launch]  # lists the copies for the next layer
+    gather_ahead: list[Launch]
 
 
 def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
@@ -66,7 +69,7 @@ def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
     sizes = [(step.tokens * step.used, step.parts[0].rows, step.experts) for step in moes]
     entries, inner, experts = np.max([(1, 1, 1), *sizes], axis=0).tolist()
     return {
-        "tasks": (2 * experts, TASK_BYTES // 4),
+        "tasks": (len(_LISTS) * experts, TASK_BYTES // 4),
         "task_counts": (1, TASK_COUNTS),
         "entries": (entries, 1),
         "on_host": (entries, 1),
@@ -79,29 +82,33 @@ def host_buffers(tokens: int, used: int, width: int) -> dict[str, tuple[int, int
     return {"host_x": (tokens, width), "host_ids": (tokens * used, 1), "host_y": (tokens * used, width)}
 
 
-def expert_launches(step: Experts, split: Split) -> ExpertLaunches:
-    """Without a doorbell, every expert must be in VRAM."""
+def expert_launches(step: Experts, split: Split, route: Route, routes: bool) -> ExpertLaunches:
+    """Without a doorbell, every expert must be in VRAM. With `routes`, dispatch does that step too."""
     entries = step.tokens * step.used
-    most = min(step.experts, entries)
+    most, threads = min(step.experts, entries), max(thread_for_each(step.experts), _LEAST_DISPATCHERS)
 
-    def compute(worker: int, tasks: int) -> list[Launch]:
-        listed = TaskList(split.tasks + worker * step.experts * TASK_BYTES, split.task_counts + 4 * worker)
-        return _compute(step, split, listed, tasks, 2)
+    def tasks(which: int) -> TaskList:
+        return TaskList(split.tasks + which * step.experts * TASK_BYTES, split.task_counts + 4 * which)
 
-    def handoff(kernel: str, blocks: int, threads: int = THREADS) -> Launch:
-        return Launch(HANDOFF, kernel, (blocks,), threads, (step, split))
-
-    launches = ExpertLaunches(
-        Launch(DISPATCH, "dispatch", (1,), _DISPATCHERS, (step, split)), compute(_IN_VRAM, most), [], [], [], []
-    )
+    launches = ExpertLaunches([], [], [], [], [], [], [], [])
+    launches.dispatch.append(Launch(DISPATCH, "dispatch", (1,), threads, (step, split, route, routes)))
+    launches.resident.extend(_compute(step, split, tasks(_IN_VRAM), most, 2))
     if split.staging_slots:
-        launches.gather.append(handoff("gather", _GATHER_BLOCKS))
-        launches.gathered.extend(compute(_OVER_PCIE, min(most, split.staging_slots)))
+        launches.gather.append(
+            Launch(HANDOFF, "gather", (_GATHER_BLOCKS,), THREADS, (tasks(_OVER_PCIE), split.cache.slot_bytes))
+        )
+        launches.gathered.extend(_compute(step, split, tasks(_OVER_PCIE), min(most, split.staging_slots), 2))
     if split.bell:
-        threads = min(MOST_THREADS, WARP * blocks(step.parts[2].rows, 4 * WARP))  # one load each, over PCIe
-        launches.collect.append(handoff("collect", min(entries, _COLLECT_BLOCKS), threads))
-    if step.ahead.ids and step.foresight:
-        launches.ahead.extend([handoff("invite", 1), handoff("copy_guests", _GATHER_BLOCKS)])
+        movers = min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))  # one load each, over PCIe
+        launches.ring.append(Launch(HANDOFF, "ring", (1,), movers, (step, split)))
+        launches.collect.append(Launch(HANDOFF, "collect", (min(entries, _COLLECT_BLOCKS),), movers, (step, split)))
+    if step.ahead.ids and (step.foresight or split.preloads):
+        launches.foresee.append(
+            Launch(FORESEE, "invite" if step.foresight else "preload", (1,), threads, (step, split))
+        )
+        launches.gather_ahead.append(
+            Launch(HANDOFF, "gather", (_AHEAD_BLOCKS,), THREADS, (tasks(_AHEAD), split.next_cache.slot_bytes))
+        )
     return launches
 
 
@@ -126,6 +133,6 @@ def _compute(step: Experts, split: Split, listed: TaskList, tasks: int, busiest:
         return Launch(tiling.module("experts.cu", **formats), kernel, grid, tiling.threads, (step, split, listed))
 
     return [
-        launch("gate_and_up", gate, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name),
+        launch("gate_and_up", gate, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name)._replace(early=False),
         launch("down", down, DOWN_WEIGHTS=down.format_name),
     ]

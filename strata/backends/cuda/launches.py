@@ -20,10 +20,12 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     threads: int
     arguments: tuple[object, ...]  # each as `steps.packed` takes it
+    early: bool = True  # whether it may start before its inputs are ready. Its blocks take up room meanwhile.
 
 
-def deltanet_module(size: int) -> Module:
-    return Module("deltanet.cu", (("SIZE", size),))
+def absent(kind: type[steps.Step]) -> tuple[int, ...]:
+    """The argument for a step that a kernel could take on too, but has not. No such step has a nested field."""
+    return (0,) * len(kind._fields)
 
 
 def launches_of(step: steps.Step) -> list[Launch]:
@@ -32,8 +34,7 @@ def launches_of(step: steps.Step) -> list[Launch]:
             module = Module("embed.cu", (("WEIGHTS", step.table.format_name),))
             return [Launch(module, "embed", (step.tokens,), THREADS, (step,))]
         case steps.Norm():
-            threads = min(MOST_THREADS, WARP * blocks(step.width, 4 * WARP))
-            return [Launch(ROWS, "norm_rows", (step.rows,), threads, (step,))]
+            return [norm_launch(step, absent(steps.Spread))]
         case steps.Add():
             return [Launch(ROWS, "add", (blocks(step.values, THREADS),), THREADS, (step,))]
         case steps.Activate():
@@ -45,24 +46,42 @@ def launches_of(step: steps.Step) -> list[Launch]:
         case steps.Affinity():
             return [Launch(ROWS, "affinity", (step.rows,), THREADS, (step,))]
         case steps.Convolve():
-            grid = (blocks(step.channels, 2 * WARP), blocks(step.tokens, step.ring))
+            grid = (blocks(step.channels, 8 * WARP), blocks(step.tokens, step.ring))
             return [Launch(CONVOLVE, "convolve", grid, 2 * WARP, (step,))]
         case steps.DeltaNet():
-            return [Launch(deltanet_module(step.size), "deltanet", (step.value_heads,), 2 * step.size, (step,))]
+            return [deltanet_launch(step)]
         case steps.Select():
             return _select_launches(step)
         case steps.Route():
-            return [Launch(ROWS, "route", (step.tokens,), WARP, (step,))]
+            return [Launch(ROWS, "route", (step.tokens,), thread_for_each(step.experts), (step,))]
         case steps.Combine():
             return [Launch(ROWS, "combine", (blocks(step.width, THREADS), step.tokens), THREADS, (step,))]
         case steps.Matmul():
-            tiling = Tiling.of(step.tokens, step.weights[0], sum(matrix.rows for matrix in step.weights))
-            module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
-            grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens))
-            return [Launch(module, "matmul", grid, tiling.threads, (step,))]
+            return [matmul_launch(step, absent(steps.Activate))]
         case steps.Attention():
             return _attention_launches(step)
     raise TypeError(f"no kernel for {type(step).__name__}")
+
+
+def thread_for_each(count: int) -> int:
+    return WARP * blocks(count, WARP)
+
+
+def norm_launch(step: steps.Norm, before: tuple[object, ...]) -> Launch:
+    return Launch(ROWS, "norm_rows", (step.rows,), min(MOST_THREADS, thread_for_each(step.width // 4)), (step, before))
+
+
+def deltanet_launch(step: steps.DeltaNet, *around: steps.Step) -> Launch:
+    module = Module("deltanet.cu", (("SIZE", step.size), ("FUSED", int(bool(around)))))
+    others = around or map(absent, (steps.Convolve, steps.Norm, steps.Activate))
+    return Launch(module, "deltanet", (step.value_heads,), 2 * step.size, (step, *others))
+
+
+def matmul_launch(step: steps.Matmul, then: tuple[object, ...]) -> Launch:
+    tiling = Tiling.of(step.tokens, step.weights[0], sum(matrix.rows for matrix in step.weights))
+    module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
+    grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens))
+    return Launch(module, "matmul", grid, tiling.threads, (step,) if tiling.tensor_cores else (step, then))
 
 
 def _select_launches(step: steps.Select) -> list[Launch]:
@@ -70,7 +89,7 @@ def _select_launches(step: steps.Select) -> list[Launch]:
     tokens = 1 if step.tokens == 1 else max(1, min(MAX_WINDOW, _SCORED_HEADS // step.heads))
     keys = 4 if step.tokens >= PROMPT_TOKENS else 1
     module = Module("indexer.cu", (("HEADS", step.heads), ("SIZE", step.size), ("TOKENS", tokens), ("KEYS", keys)))
-    launches = [Launch(module, "prepare", (step.tokens,), WARP * blocks(step.size, WARP), (step,))]
+    launches = [Launch(module, "prepare", (step.tokens,), thread_for_each(step.size), (step,))]
     for start in range(0, step.tokens, step.batch):
         count = min(step.batch, step.tokens - start)
         grid = (blocks(count, tokens), blocks(step.max_blocks, keys * _SCORERS))

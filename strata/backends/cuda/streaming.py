@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.cuda.compiler import prepare
+from strata.backends.cuda.compiler import Kernel
 from strata.backends.cuda.experts import Split, line_up_launch, listed_launches
 from strata.backends.cuda.memory import CudaMemory
 from strata.backends.cuda.ring import Ring
@@ -33,8 +33,8 @@ class StreamedPass:
     def layer(self, step: Experts, split: Split) -> Callable[[], None]:
         """The work of one of the steps."""
         for launch in listed_launches(step, split, 0, 1):
-            prepare(launch)
-        line_up = prepare(line_up_launch(step, split, address_of(self._places[step.layer])))
+            Kernel(launch)
+        line_up = Kernel(line_up_launch(step, split, address_of(self._places[step.layer])))
         return partial(self._compute, step, split, line_up)
 
     def run(self, start: Callable[[], None]) -> None:
@@ -64,8 +64,8 @@ class StreamedPass:
         line_up()
         first, crossing = self._counts[step.layer]
         for launch in listed_launches(step, split, 0, first) if first else ():
-            prepare(launch)()
+            Kernel(launch)()
         for count in self._ring.arrivals(crossing):
             for launch in listed_launches(step, split, first, count):
-                prepare(launch)()
+                Kernel(launch)()
             first += count

@@ -42,11 +42,11 @@ class Tiling(NamedTuple):
         shape = one_token if tokens == 1 else (2, 4) if tokens <= 4 else (4, 8)
         return Tiling(*shape, warps, team, matrix.cols)
 
-    def module(self, file: str, **formats: str) -> Module:
-        shape = {"TILE": self.tokens, "WARPS": self.warps}
+    def module(self, file: str, **macros: object) -> Module:
+        shape: dict[str, object] = {"TILE": self.tokens, "WARPS": self.warps}
         if not self.tensor_cores:
             shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols}
-        return Module("prompt_" * self.tensor_cores + file, tuple((shape | formats).items()))
+        return Module("prompt_" * self.tensor_cores + file, tuple((shape | macros).items()))
 
     def bands(self, rows: int) -> int:
         return blocks(rows, self.warps // self.team * self.team_rows)

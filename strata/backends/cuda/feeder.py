@@ -1,0 +1,28 @@
+"""A pass's feeds on their way to the GPU. Each is made as late as it can be, while the earlier steps run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from strata.backends.cuda.ring import Queue
+from strata.backends.memory import address_of, bytes_at
+from strata.backends.recorder import Feed
+from strata.backends.workspace import Buffer
+
+
+class Feeder:
+    def __init__(self, feeds: list[Feed], staging: list[Buffer], queue: Queue) -> None:
+        """`staging` has a buffer in mapped memory for each feed."""
+        self._feeds = [(feed, bytes_at(at.address, feed.nbytes)) for feed, at in zip(feeds, staging, strict=True)]
+        self._queue = queue
+        self.steps = sorted({feed.step for feed in feeds})  # that a feed precedes
+        self.inputs: tuple[Sequence[int], int] = (), 0  # the tokens and the position of the pass
+
+    def fill(self, step: int) -> None:
+        for feed, staged in self._feeds:
+            if feed.step == step:
+                staged[:] = feed.content(*self.inputs)
+
+    def copies(self, step: int) -> Iterator[Callable[[], None]]:
+        for feed, staged in self._feeds:
+            if feed.step == step:
+                yield partial(self._queue.copy, feed.address, address_of(staged), feed.nbytes)

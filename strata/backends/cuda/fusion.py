@@ -1,0 +1,68 @@
+"""Neighbouring steps of a window that one kernel carries out. A small kernel costs far more than its arithmetic.
+
+Each still writes all of its steps' outputs, with the same bits. Their buffers must be apart, as a window's are.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from strata.backends.cuda.launches import Launch, deltanet_launch, launches_of, matmul_launch, norm_launch
+from strata.backends.cuda.tiling import WARP, Tiling, blocks
+from strata.backends.steps import Activate, Add, Convolve, DeltaNet, Matmul, Merge, Norm, Spread, Step
+
+_LONGEST = 4
+
+
+def fused_launches(steps: Sequence[Step]) -> Iterator[Launch]:
+    first = 0
+    while first < len(steps):
+        count, launches = _leading(steps[first : first + _LONGEST])
+        yield from launches
+        first += count
+
+
+def _leading(steps: Sequence[Step]) -> tuple[int, list[Launch]]:
+    """How many of the first steps go together, and their launches."""
+    match steps:
+        case [Spread() as spread, Norm() as norm, *_] if _norms(
+            norm, spread.y, spread.tokens * spread.streams, spread.width
+        ):
+            return 2, [norm_launch(norm, spread)]
+        case [Add() as add, Norm() as norm, *_] if _norms(norm, add.y, add.values // norm.width, norm.width):
+            return 2, [norm_launch(norm, Spread(add.x, add.update, 0, add.y, norm.rows, 1, norm.width, add.scale))]
+        case [Matmul() as product, Activate(factor=0) as then, *_] if (then.x, then.values) in _outputs(product):
+            return 2, [matmul_launch(product, then)]
+        case [Matmul() as product, Merge() as merge, *_] if launch := _merging(product, merge):
+            return 2, [launch]
+        case [Convolve() as before, DeltaNet() as step, Norm(weight_rows=1) as norm, Activate() as gate] if (
+            (before.y, norm.y) == (step.qkv, gate.factor)
+            and _norms(norm, step.y, step.tokens * step.value_heads, step.size)
+            and gate.x not in (before.y, step.y, norm.y)
+            and gate.values == norm.rows * norm.width
+        ):
+            return 4, [deltanet_launch(step, before, norm, gate)]
+    return 1, launches_of(steps[0])
+
+
+def _norms(norm: Norm, x: int, rows: int, width: int) -> bool:
+    return (norm.x, norm.rows, norm.width) == (x, rows, width)
+
+
+def _outputs(product: Matmul) -> list[tuple[int, int]]:
+    """The address and the number of values of each."""
+    return [(y, product.tokens * matrix.rows) for y, matrix in zip(product.y, product.weights, strict=True) if y]
+
+
+def _merging(product: Matmul, merge: Merge) -> Launch | None:
+    matrix = product.weights[0]
+    tiling = Tiling.of(product.tokens, matrix, matrix.rows)._replace(team_rows=merge.streams)
+    is_logits = _outputs(product) == [(merge.logits, merge.tokens * merge.streams * merge.width)]
+    if (
+        not is_logits
+        or merge.tokens != product.tokens
+        or merge.x == merge.logits
+        or merge.streams * tiling.tokens > WARP
+    ):
+        return None
+    module = tiling.module("matmul.cu", WEIGHTS=matrix.format_name, MERGES=1)
+    grid = blocks(merge.width, tiling.warps // tiling.team), tiling.tiles(product.tokens)
+    return Launch(module, "matmul_and_merge", grid, tiling.threads, (product, merge))
