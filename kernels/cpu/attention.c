@@ -50,21 +50,24 @@ typedef struct {
     float weights[KV_TILE];
 } Softmax;
 
-INLINE void absorb(Softmax *softmax, f32x8 *scores, int visible) {
+INLINE void absorb(Softmax *softmax, const f32x8 *scores, int visible) {
     const i32x8 lanes = {0, 1, 2, 3, 4, 5, 6, 7};
     f32x8 top = splat(softmax->largest);
-    for (int v = 0; v < VECTORS; v++) top = select8((lanes + 8 * v < visible) & (scores[v] > top), scores[v], top);
-    float largest = top[0];
-    for (int i = 1; i < 8; i++) largest = top[i] > largest ? top[i] : largest;
-
-    softmax->fade = largest == softmax->largest ? 1 : expf(softmax->largest - largest);
-    softmax->largest = largest;
-    softmax->total *= softmax->fade;
+    for (int v = 0; v < VECTORS; v++) top = max8(visible == KV_TILE ? scores[v] : select8(lanes + 8 * v < visible, scores[v], top), top);
+    softmax->fade = 1;
+    if (any8(top > softmax->largest)) {
+        float largest = top[0];
+        for (int i = 1; i < 8; i++) largest = top[i] > largest ? top[i] : largest;
+        softmax->fade = exp8(splat(softmax->largest - largest))[0];
+        softmax->largest = largest;
+    }
+    f32x8 total = softmax->total * softmax->fade;
     for (int v = 0; v < VECTORS; v++) {
-        f32x8 weights = select8(lanes + 8 * v < visible, exp8(scores[v] - largest), splat(0));
-        softmax->total += weights;
+        f32x8 weights = select8(lanes + 8 * v < visible, exp8(scores[v] - softmax->largest), splat(0));
+        total += weights;
         store8(softmax->weights + 8 * v, weights);
     }
+    softmax->total = total;
 }
 
 // Adds a tile's weighted values to 8 * vectors neighbouring dimensions of each head's y.
@@ -72,11 +75,13 @@ INLINE void mix(const Softmax *softmax, const uint16_t *values, int visible, flo
     f32x8 sums[PAIR][VECTORS];
     for (int h = 0; h < heads; h++)
         for (int v = 0; v < vectors; v++) sums[h][v] = load8(y + h * size + 8 * v) * softmax[h].fade;
-    for (int p = 0; p < visible; p++)
+    for (int p = 0; p < visible; p++) {
+        __builtin_prefetch(values + (KV_TILE + p) * size);  // the next page's keys
         for (int v = 0; v < vectors; v++) {
             f32x8 value = load8_halves(values + p * size + 8 * v);
             for (int h = 0; h < heads; h++) sums[h][v] = fmadd(splat(softmax[h].weights[p]), value, sums[h][v]);
         }
+    }
     for (int h = 0; h < heads; h++)
         for (int v = 0; v < vectors; v++) store8(y + h * size + 8 * v, sums[h][v]);
 }
@@ -85,15 +90,17 @@ INLINE void mix(const Softmax *softmax, const uint16_t *values, int visible, flo
 INLINE void attend_tile(const Attention *s, const uint16_t *keys, int visible, const float *q, Softmax *softmax, float *y, int heads) {
     int size = s->head_size, i;
     const uint16_t *values = keys + size * KV_TILE;
-    f32x8 scores[PAIR][VECTORS] = {0};
+    f32x8 scores[PAIR][VECTORS];
+#pragma GCC unroll 8
+    for (i = 0; i < heads * VECTORS; i++) scores[i / VECTORS][i % VECTORS] = splat(0);
     for (i = 0; i < size; i++) {
         __builtin_prefetch(values + i * KV_TILE);
-        __builtin_prefetch(values + (size + i) * KV_TILE);  // the next page's keys
         for (int v = 0; v < VECTORS; v++) {
             f32x8 key = load8_halves(keys + i * KV_TILE + 8 * v);
             for (int h = 0; h < heads; h++) scores[h][v] = fmadd(splat(q[h * size + i]), key, scores[h][v]);
         }
     }
+#pragma GCC unroll 2
     for (int h = 0; h < heads; h++) {
         for (int v = 0; v < VECTORS; v++) scores[h][v] *= (float)s->scale;
         absorb(&softmax[h], scores[h], visible);

@@ -1,5 +1,7 @@
 // Eight-lane vectors. The compiler maps them onto whatever the processor has.
 #pragma once
+#include <stdbool.h>
+
 #include "../scalars.h"
 
 typedef float f32x8 __attribute__((vector_size(32)));
@@ -65,12 +67,23 @@ INLINE f32x8 select8(i32x8 mask, f32x8 yes, f32x8 no) {
     return (f32x8)((mask & (i32x8)yes) | (~mask & (i32x8)no));
 }
 
+// max8 and min8 give b where either is NaN.
+#ifdef __AVX2__
+INLINE f32x8 max8(f32x8 a, f32x8 b) { return _mm256_max_ps(a, b); }
+INLINE f32x8 min8(f32x8 a, f32x8 b) { return _mm256_min_ps(a, b); }
+INLINE bool any8(i32x8 mask) { return _mm256_movemask_ps((f32x8)mask); }
+#else
+INLINE f32x8 max8(f32x8 a, f32x8 b) { return select8(a > b, a, b); }
+INLINE f32x8 min8(f32x8 a, f32x8 b) { return select8(a < b, a, b); }
+INLINE bool any8(i32x8 mask) { return mask[0] | mask[1] | mask[2] | mask[3] | mask[4] | mask[5] | mask[6] | mask[7]; }
+#endif
+
 // Adding this leaves the nearest integer in the low bits of a float.
 #define ROUNDER 0x1.8p23f
 
 // e^x to about 2e-7, with x held to [-87, 88]. NaN stays NaN.
 INLINE f32x8 exp8(f32x8 x) {
-    x = select8(x < -87.0f, splat(-87.0f), select8(x > 88.0f, splat(88.0f), x));
+    x = max8(splat(-87.0f), min8(splat(88.0f), x));
     f32x8 rounded = fmadd(x, splat(1.44269504f), splat(ROUNDER));
     f32x8 n = rounded - ROUNDER;
     // ln 2 in two parts, of which the first multiplies exactly
