@@ -1,16 +1,10 @@
 // `multiply` for the block formats. One tile of tokens meets each group as it is unpacked; more meet whole unpacked rows.
+#include "one_token.h"
 #include "tiles.h"
 #include "unpack.h"
 
 enum { INDEXED_AHEAD = 32 };
 enum { PANEL_GROUPS = 512 };  // to fit the second-level cache
-
-// Where a row ends inside a group, the inputs are zero, and the blocks that follow are read as filling.
-typedef struct {
-    const uint8_t *first;
-    int64_t row_bytes;
-    int count, groups;
-} Rows;
 
 // Adds a row's products to each token's `sums`, or with no tokens, unpacks it into `ready`.
 // A stride is a group or a block, whichever is longer.
@@ -28,7 +22,9 @@ INLINE void pass_over_row(int format, Unpack *unpack, Layout layout, const uint8
 #pragma GCC unroll 2
             for (int half = 0; half < per_stride; half++) {
                 ReadyGroup own;
-                make_ready(tokens ? &own : ready++, unpack(block, half, has_indices(format) ? &indices[g + half] : NULL), layout.zero);
+                WeightGroup w = unpack(block, half, has_indices(format) ? &indices[g + half] : NULL);
+                if (tokens) make_ready(&own, w, layout.zero);
+                else make_ready_for_tiles(ready++, w, layout.bits, layout.zero);
                 for (int t = 0; t < tokens; t++) {
                     const InputGroup *input = x[t].groups + first + g + half;
                     accumulate(&own, &input, 1, layout.bits, layout.zero, &sums[t]);
@@ -41,6 +37,7 @@ INLINE void pass_over_row(int format, Unpack *unpack, Layout layout, const uint8
 // sums: [tokens, MAX_BAND]
 INLINE void multiply_few(int format, Unpack *unpack, Layout layout, Rows rows, const Input *x, int tokens, f32x8 *sums) {
     if (tokens < 1 || tokens > TILE) __builtin_unreachable();
+    if (tokens == 1 && multiply_one_token(format, rows, x->groups, sums)) return;
     for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes) {
         Floats lanes[TILE];
         for (int t = 0; t < TILE; t++) lanes[t] = (Floats){0};
@@ -84,7 +81,7 @@ static void multiply_many(const Kernels *kernels, Rows rows, const Input *x, flo
     for (int first = 0; first < rows.count; first += panel_rows) {
         Panel panel = {ready, min(panel_rows, rows.count - first), rows.groups, kernels->layout.zero, sums};
         for (int r = 0; r < panel.rows; r++) kernels->unpack_row(rows.first + (first + r) * rows.row_bytes, rows.groups, ready + r * rows.groups);
-        MultiplyTile *tile = prepare_for_tiles(ready, panel.rows * rows.groups, kernels->layout.bits, panel.zero);
+        MultiplyTile *tile = tile_for(kernels->layout.bits, panel.zero);
         for (int t = 0; t < tokens; t += TILE) {
             int width = min(TILE, tokens - t);
             for (int i = 0; i < width; i++)

@@ -7,13 +7,14 @@ enum { TILE = 6 };  // tokens whose sums fit the registers
 // AVX2 multiplies 8-bit codes as magnitudes, since a pair of products fits 16 bits only once the signs have
 // moved to the inputs. The cheapest move is an xor, which leaves each negated input short by one.
 // Weights that many tokens will meet are prepared for that by split_signs, and their `bits` are then SPLIT.
+// Their sums start from the bits of ROUNDER, and so read as floats without a conversion.
 enum { SPLIT = 9 };
 
 typedef struct {
     WeightGroup w;
 #if FLIPPED
     Words negative[4];  // 0xff or 0 for each code
-    Ints shortfall;
+    Ints start;         // of each lane's sum: makes up the shortfall
 #endif
 } ReadyGroup;
 
@@ -46,7 +47,8 @@ INLINE void split_signs(ReadyGroup *ready) {
         ready->w.codes[j] = magnitudes(ready->w.codes[j]);
         pairs -= pairs_of(ready->w.codes[j], (Ints)ready->negative[j]);
     }
-    ready->shortfall = add_pairs(pairs);
+    ready->start = add_pairs(pairs) + (Ints)splat(ROUNDER);
+    ready->w.offsets = ready->w.scales * -ROUNDER;  // exact: these formats' scales have 16 bits at most
 }
 
 INLINE Shorts products_of(const ReadyGroup *ready, const InputGroup *x, int bits, int j) {
@@ -59,7 +61,7 @@ INLINE Shorts products_of(const ReadyGroup *ready, const InputGroup *x, int bits
 INLINE void dot_lanes(const ReadyGroup *ready, const InputGroup *const *x, int tokens, int bits, int zero, Ints *dots) {
     int fitting = bits < 7 ? min(4, 1 << (7 - bits)) : 1;  // how many pairs of products 16 bits hold
     Shorts pairs[TILE];
-    for (int t = 0; t < tokens; t++) dots[t] = bits == SPLIT ? ready->shortfall : (Ints){0};
+    for (int t = 0; t < tokens; t++) dots[t] = bits == SPLIT ? ready->start : (Ints){0};
 #pragma GCC unroll 4
     for (int j = 0; j < 4; j++)
 #pragma GCC unroll 8
@@ -106,7 +108,9 @@ INLINE void accumulate(const ReadyGroup *ready, const InputGroup *const *x, int 
     dot_lanes(ready, x, tokens, bits, zero, dots);
     for (int t = 0; t < tokens; t++) {
         Floats dot = to_floats((Words)dots[t]);
-        if (zero) sums[t] = fmadd_lanes(dot, w->scales * x[t]->scales, sums[t]);
+        if (bits == SPLIT) sums[t] = fmadd_lanes(fmadd_lanes((Floats)dots[t], w->scales, w->offsets), x[t]->scales, sums[t]);
+        else if (bits == 8 && FLIPPED) sums[t] = fmadd_lanes(dot * w->scales, x[t]->scales, sums[t]);  // rounds as SPLIT does
+        else if (zero) sums[t] = fmadd_lanes(dot, w->scales * x[t]->scales, sums[t]);
         else sums[t] = fmadd_lanes(fmadd_lanes(dot, w->scales, w->offsets * to_floats((Words)x[t]->bias)), x[t]->scales, sums[t]);
     }
 }

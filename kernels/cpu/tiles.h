@@ -43,11 +43,14 @@ TILES(tile_of_6_bits, 6, false)
 TILES(tile_of_7_bits, 7, false)
 TILES(tile_of_8_bits, FLIPPED ? SPLIT : 8, false)
 
-// May change the weights to suit the loop that it returns.
-INLINE MultiplyTile *prepare_for_tiles(ReadyGroup *ready, int groups, int bits, int zero) {
+INLINE void make_ready_for_tiles(ReadyGroup *ready, WeightGroup w, int bits, int zero) {
+    make_ready(ready, w, zero);
 #if FLIPPED
-    for (int g = 0; bits == 8 && g < groups; g++) split_signs(&ready[g]);
+    if (bits == 8) split_signs(ready);
 #endif
+}
+
+INLINE MultiplyTile *tile_for(int bits, int zero) {
     if (!zero) return tile_with_offsets;
     return bits <= 5 ? tile_of_5_bits : bits == 6 ? tile_of_6_bits : bits == 7 ? tile_of_7_bits : tile_of_8_bits;
 }

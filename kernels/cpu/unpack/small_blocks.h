@@ -110,10 +110,14 @@ INLINE WeightGroup unpack_IQ4_NL(const uint8_t *blocks, int half, const Indices 
     return with_d(unpack_levels(levels(IQ4_NL_LEVELS) ^ FLIPPED, blocks + 2, 18, 0), blocks, 18);
 }
 
+INLINE Floats scales_IQ4_XS(const uint8_t *block, Words parts) {
+    Words low = load(block + 4, 4, 0, 0) >> 4 * parts & 15, top = load(block, 4, 0, 0) >> (12 + 2 * parts) & 0x30;
+    return splat_half(block) * to_floats((low | top) - 32);
+}
+
 INLINE WeightGroup unpack_IQ4_XS(const uint8_t *block, int half, const Indices *indices) {
     WeightGroup w = unpack_levels(levels(IQ4_NL_LEVELS) ^ FLIPPED, block + 8, 16, half);
-    Words low = load(block + 4, 4, 0, half) >> 4 * BLOCK_PART & 15, top = load(block, 4, 0, half) >> (12 + 2 * BLOCK_PART) & 0x30;
-    w.scales = own_parts(splat_half(block) * to_floats((low | top) - 32), half);
+    w.scales = own_parts(scales_IQ4_XS(block, BLOCK_PART), half);
     return w;
 }
 

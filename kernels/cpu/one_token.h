@@ -1,0 +1,77 @@
+// IQ4_XS rows times one token on AVX2, where unpacking is most of the work.
+//
+// The inputs move to the order of the nibbles and give up their signs, once for all rows. That saves the weights
+// half of their shuffles, and the search for their magnitudes. Each lane's sum has the same bits as in dot.h.
+#pragma once
+#include "dot.h"
+#include "multiply.h"
+#include "unpack.h"
+
+#if FLIPPED
+
+// A vector's low half has parts 0 and 2 in turn, and its high half parts 1 and 3.
+#define EVEN_FIRST ((Words){0, 2, 4, 6, 1, 3, 5, 7})
+#define BACK_IN_ORDER ((Words){0, 4, 1, 5, 2, 6, 3, 7})
+
+typedef struct {
+    Words codes[4], magnitudes[4];  // words 0 and 1 of side 0, and of side 1; then words 2 and 3 of each
+    Floats scales;
+} ArrangedGroup;
+
+INLINE Words low_pairs(Words a, Words b) { return (Words)_mm256_unpacklo_epi64((Raw)a, (Raw)b); }
+INLINE Words high_pairs(Words a, Words b) { return (Words)_mm256_unpackhi_epi64((Raw)a, (Raw)b); }
+
+INLINE void arrange(const InputGroup *x, ArrangedGroup *arranged) {
+    for (int j = 0; j < 4; j += 2) {
+        Words first = word_at((Words)x->codes[j], EVEN_FIRST), second = word_at((Words)x->codes[j + 1], EVEN_FIRST);
+        arranged->codes[j] = low_pairs(first, second);
+        arranged->codes[j + 1] = high_pairs(first, second);
+    }
+    for (int j = 0; j < 4; j++) arranged->magnitudes[j] = magnitudes(arranged->codes[j]);
+    arranged->scales = (Floats)word_at((Words)x->scales, EVEN_FIRST);
+}
+
+// Each stage is finished for all four vectors before the next starts, which is faster than the compiler's order.
+#define STAGE(vector)                      \
+    for (int i = 0; i < 4; i++) {          \
+        v[i] = (Words)(vector);            \
+        __asm__ volatile("" : "+x"(v[i])); \
+    }
+
+INLINE Floats dot_arranged(const uint8_t *p, const ArrangedGroup *x) {
+    Raw first = repeated(p, 32), second = repeated(p + 32, 32);
+    Words nibbles[2] = {(Words)_mm256_unpacklo_epi32(first, second), (Words)_mm256_unpackhi_epi32(first, second)}, v[4];
+    // No level is -128, so each can be negated.
+    STAGE(_mm256_sign_epi8((Raw)level_at(levels(IQ4_NL_LEVELS) ^ FLIPPED, nibbles[i / 2] >> i % 2 * 4), (Raw)x->codes[i]))
+    STAGE(pairs_of(x->magnitudes[i], (Ints)v[i]))
+    STAGE(add_pairs((Shorts)v[i]))
+    Words low = v[0] + v[2], high = v[1] + v[3];
+    return to_floats(low_pairs(low, high) + high_pairs(low, high));
+}
+
+// False for any other format.
+INLINE bool multiply_one_token(int format, Rows rows, const InputGroup *x, f32x8 *sums) {
+    if (format != ID_IQ4_XS) return false;
+    ArrangedGroup arranged[rows.groups];
+    for (int g = 0; g < rows.groups; g++) arrange(&x[g], &arranged[g]);
+    for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes) {
+        const uint8_t *block = rows.first;
+        Floats lanes = {0};
+        for (int g = 0; g < rows.groups; g += 2, block += 136) {
+            prefetch(block, 136);
+            Words scales = (Words)scales_IQ4_XS(block, EVEN_FIRST);
+            __asm__ volatile("" : "+x"(scales));
+            Floats first = dot_arranged(block + 8, &arranged[g]), second = dot_arranged(block + 72, &arranged[g + 1]);
+            lanes = fmadd(first * (Floats)low_pairs(scales, scales), arranged[g].scales, lanes);
+            lanes = fmadd(second * (Floats)high_pairs(scales, scales), arranged[g + 1].scales, lanes);
+        }
+        sums[r] = (Floats)word_at((Words)lanes, BACK_IN_ORDER);
+    }
+    return true;
+}
+
+#else
+
+INLINE bool multiply_one_token(int format, Rows rows, const InputGroup *x, f32x8 *sums) { return false; }
+
+#endif
