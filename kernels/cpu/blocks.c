@@ -1,10 +1,24 @@
 // `multiply` for the block formats. One tile of tokens meets each group as it is unpacked; more meet whole unpacked rows.
-#include "one_token.h"
 #include "tiles.h"
 #include "unpack.h"
 
+// For one token, unpacking is most of the work. These loops each spare a format some of it by arranging the inputs
+// to suit its bytes, once for all rows. Every lane's sum keeps the bits that `accumulate` gives it.
+#if LANES == 16
+#include "arranged/iq3_s.h"
+#elif defined(__AVX2__)
+#include "arranged/iq4_xs.h"
+#endif
+
 enum { INDEXED_AHEAD = 32 };
 enum { PANEL_GROUPS = 512 };  // to fit the second-level cache
+
+// Where a row ends inside a group, the inputs are zero, and the blocks that follow are read as filling.
+typedef struct {
+    const uint8_t *first;
+    int64_t row_bytes;
+    int count, groups;
+} Rows;
 
 // Adds a row's products to each token's `sums`, or with no tokens, unpacks it into `ready`.
 // A stride is a group or a block, whichever is longer.
@@ -37,7 +51,14 @@ INLINE void pass_over_row(int format, Unpack *unpack, Layout layout, const uint8
 // sums: [tokens, MAX_BAND]
 INLINE void multiply_few(int format, Unpack *unpack, Layout layout, Rows rows, const Input *x, int tokens, f32x8 *sums) {
     if (tokens < 1 || tokens > TILE) __builtin_unreachable();
-    if (tokens == 1 && multiply_one_token(format, rows, x->groups, sums)) return;
+#ifdef __AVX2__
+    if (tokens == 1 && format == ARRANGED_FORMAT) {
+        ArrangedGroup arranged[rows.groups];
+        for (int g = 0; g < rows.groups; g++) arrange(&x->groups[g], &arranged[g]);
+        for (int r = 0; r < rows.count; r++) sums[r] = fold_lanes(dot_row(rows.first + r * rows.row_bytes, arranged, rows.groups));
+        return;
+    }
+#endif
     for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes) {
         Floats lanes[TILE];
         for (int t = 0; t < TILE; t++) lanes[t] = (Floats){0};

@@ -13,13 +13,6 @@ typedef struct {
     const InputGroup *groups;
 } Input;
 
-// Where a row ends inside a group, the inputs are zero, and the blocks that follow are read as filling.
-typedef struct {
-    const uint8_t *first;
-    int64_t row_bytes;
-    int count, groups;
-} Rows;
-
 enum { CACHE_LINE = 64, PREFETCH_AHEAD = 4096 };
 
 INLINE void prefetch(const uint8_t *reading, int bytes) {

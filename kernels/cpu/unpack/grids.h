@@ -89,7 +89,7 @@ INLINE Words xxs_signs(Words words) {
 // d * unit * (2n + 1), where n is the low `bits` of each word.
 INLINE Floats odd_multiples(Floats d, float unit, Words n, int bits) {
 #if LANES == 16
-    Words counting = (Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} % (1 << bits);
+    Words counting = COUNTING % (1 << bits);
     return d * (Floats)_mm512_permutexvar_epi32((Raw)n, (Raw)(to_floats(2 * counting + 1) * unit));
 #else
     return d * fmadd(to_floats(n % (1 << bits)), splat(2 * unit), splat(unit));

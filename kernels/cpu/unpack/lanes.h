@@ -66,6 +66,7 @@ INLINE Words level_at(Words levels, Words nibbles) { return (Words)_mm512_permut
 INLINE Floats splat_float(float value) { return _mm512_set1_ps(value); }
 INLINE Floats splat_half(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_set1_epi16((short)load_u16(p))); }
 INLINE Floats own_parts(Floats parts, int half) { return parts; }
+#define COUNTING ((Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #define BLOCK_PART (PART + 4 * halves(0))
 #define BLEND(a, b, bits) ((Words)_mm512_mask_blend_epi32((bits) * 0x0101, (Raw)(a), (Raw)(b)))
 

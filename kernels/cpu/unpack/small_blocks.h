@@ -19,17 +19,44 @@ INLINE __m128i four_fp16(const uint8_t *p, int step) {
 
 INLINE Floats fp16_of_each(const uint8_t *p, int step) {
 #if LANES == 16
+    if (step == 18) {  // the two halves' scales lie at different places in 64 bytes
+        Raw both = _mm512_mask_blend_epi16(0x80402010, _mm512_loadu_si512(p), _mm512_loadu_si512(p + 64));
+        Words places = (Words){0, 36, 0, 36, 8, 44, 8, 44} * 0x01010101 + 0x13120100;
+        return _mm512_cvtph_ps(_mm512_castsi512_si256(_mm512_permutexvar_epi8((Raw)places, both)));
+    }
     return _mm512_cvtph_ps(_mm256_set_m128i(four_fp16(p + 4 * step, step), four_fp16(p, step)));
 #else
     return _mm256_cvtph_ps(four_fp16(p, step));
 #endif
 }
 
-// Each code in the low nibble of a byte, under any other.
-INLINE WeightGroup shift_nibbles(const uint8_t *p, int step, int half) {
+#if LANES == 16
+INLINE Words word_among(Words first, Words second, Words index) { return (Words)_mm512_permutex2var_epi32((Raw)first, (Raw)index, (Raw)second); }
+
+// The 16 bytes of four parts. If the step is even, the first 64 bytes have parts 0 and 2 as whole words, and the last 64 the others.
+INLINE Words four_parts(const uint8_t *p, int step) {
+    Words first = load(p, 32, 32, 0), last = load(p + 3 * step - 48, 32, 32, 0), part = COUNTING / 4;
+    return step == 16 ? first : word_among(first, last, COUNTING % 4 + (part * step + part % 2 * (112 - 3 * step)) / 4);
+}
+#endif
+
+// Word j of each part's 16 bytes, on both sides.
+INLINE WeightGroup words_of_parts(const uint8_t *p, int step, int half) {
+#if LANES == 16
+    if (step % 2 == 0) {
+        WeightGroup w = {0};
+        for (int j = 0; j < 4; j++) w.codes[j] = word_among(four_parts(p, step), four_parts(p + 4 * step, step), 4 * BLOCK_PART + j);
+        return w;
+    }
+#endif
     Words bytes[4];
     for (int part = 0; part < 4; part++) bytes[part] = load_part(p, 16, step, part, half);
-    WeightGroup w = transpose(bytes);
+    return transpose(bytes);
+}
+
+// Each code in the low nibble of a byte, under any other.
+INLINE WeightGroup shift_nibbles(const uint8_t *p, int step, int half) {
+    WeightGroup w = words_of_parts(p, step, half);
     for (int j = 0; j < 4; j++) w.codes[j] >>= 4 * SIDE;
     return w;
 }

@@ -1,13 +1,11 @@
-// IQ4_XS rows times one token on AVX2, where unpacking is most of the work.
-//
-// The inputs move to the order of the nibbles and give up their signs, once for all rows. That saves the weights
-// half of their shuffles, and the search for their magnitudes. Each lane's sum has the same bits as in dot.h.
+// IQ4_XS on AVX2. The inputs take the order of the nibbles and give up their signs, which saves
+// the weights half of their shuffles, and the search for their magnitudes.
 #pragma once
-#include "dot.h"
-#include "multiply.h"
-#include "unpack.h"
+#include "../dot.h"
+#include "../multiply.h"
+#include "../unpack.h"
 
-#if FLIPPED
+enum { ARRANGED_FORMAT = ID_IQ4_XS };
 
 // A vector's low half has parts 0 and 2 in turn, and its high half parts 1 and 3.
 #define EVEN_FIRST ((Words){0, 2, 4, 6, 1, 3, 5, 7})
@@ -49,29 +47,15 @@ INLINE Floats dot_arranged(const uint8_t *p, const ArrangedGroup *x) {
     return to_floats(low_pairs(low, high) + high_pairs(low, high));
 }
 
-// False for any other format.
-INLINE bool multiply_one_token(int format, Rows rows, const InputGroup *x, f32x8 *sums) {
-    if (format != ID_IQ4_XS) return false;
-    ArrangedGroup arranged[rows.groups];
-    for (int g = 0; g < rows.groups; g++) arrange(&x[g], &arranged[g]);
-    for (int r = 0; r < rows.count; r++, rows.first += rows.row_bytes) {
-        const uint8_t *block = rows.first;
-        Floats lanes = {0};
-        for (int g = 0; g < rows.groups; g += 2, block += 136) {
-            prefetch(block, 136);
-            Words scales = (Words)scales_IQ4_XS(block, EVEN_FIRST);
-            __asm__ volatile("" : "+x"(scales));
-            Floats first = dot_arranged(block + 8, &arranged[g]), second = dot_arranged(block + 72, &arranged[g + 1]);
-            lanes = fmadd(first * (Floats)low_pairs(scales, scales), arranged[g].scales, lanes);
-            lanes = fmadd(second * (Floats)high_pairs(scales, scales), arranged[g + 1].scales, lanes);
-        }
-        sums[r] = (Floats)word_at((Words)lanes, BACK_IN_ORDER);
+INLINE Floats dot_row(const uint8_t *block, const ArrangedGroup *x, int groups) {
+    Floats sums = {0};
+    for (int g = 0; g < groups; g += 2, block += 136) {
+        prefetch(block, 136);
+        Words scales = (Words)scales_IQ4_XS(block, EVEN_FIRST);
+        __asm__ volatile("" : "+x"(scales));
+        Floats first = dot_arranged(block + 8, &x[g]), second = dot_arranged(block + 72, &x[g + 1]);
+        sums = fmadd(first * (Floats)low_pairs(scales, scales), x[g].scales, sums);
+        sums = fmadd(second * (Floats)high_pairs(scales, scales), x[g + 1].scales, sums);
     }
-    return true;
+    return (Floats)word_at((Words)sums, BACK_IN_ORDER);
 }
-
-#else
-
-INLINE bool multiply_one_token(int format, Rows rows, const InputGroup *x, f32x8 *sums) { return false; }
-
-#endif
