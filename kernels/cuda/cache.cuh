@@ -7,9 +7,11 @@
 // Per token. Logits also tell which experts were nearly chosen, and those are the likeliest to be next.
 constexpr float COOLING = 0.8f;
 
+INLINE float finite_or_zero(float value) { return isfinite(value) ? value : 0; }
+
 INLINE float warmed(float heat, const Route &route, int id) {
     for (int t = max((int)route.tokens - MAX_WINDOW, 0); t < (int)route.tokens; t++) heat = fmaf(heat, COOLING, route.logits[t * route.experts + id]);
-    return isfinite(heat) ? heat : 0;
+    return finite_or_zero(heat);
 }
 
 // A block's view of one layer's cache, in shared memory. Thread i looks after expert i and slot i.
@@ -18,7 +20,7 @@ struct CacheView {
     float heat[MAX_EXPERTS];
     short slot_of[MAX_EXPERTS];  // by id, or -1
     float worth[MAX_EXPERTS];    // by slot
-    short victims[MAX_EXPERTS];  // slots, coldest first; -1 from where their tenants are wanted
+    short victims[MAX_EXPERTS];  // slots, coldest first; -1 from where their tenants are at work
 
     __device__ __forceinline__ void clear(float own_heat) { heat[threadIdx.x] = own_heat, slot_of[threadIdx.x] = victims[threadIdx.x] = -1; }
 
@@ -26,9 +28,8 @@ struct CacheView {
         if (tenant >= 0) slot_of[tenant] = threadIdx.x;
     }
 
-    template <class Flag>
-    __device__ __forceinline__ void appraise(int tenant, const Flag *wanted) {
-        worth[threadIdx.x] = tenant < 0 ? -INFINITE : wanted[tenant] ? INFINITE : heat[tenant];
+    __device__ __forceinline__ void appraise(int tenant, bool at_work) {
+        worth[threadIdx.x] = tenant < 0 ? -INFINITE : at_work ? INFINITE : heat[tenant];
     }
 
     __device__ __forceinline__ void rank_victims(const Cache &cache) {

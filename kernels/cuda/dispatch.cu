@@ -60,11 +60,12 @@ KERNEL __launch_bounds__(MAX_EXPERTS) dispatch(Experts s, Split split, Route rou
     int count = counts[id], worker = stacked || slot ? IN_VRAM : !needed[id] ? SKIPPED : pinned > PAGEABLE ? OVER_PCIE : ON_HOST;
     if (count && worker == OVER_PCIE && (slot = copy_in_vram(s, split, cache, id, count))) worker = IN_VRAM;
     if (count && worker == OVER_PCIE) ram_ids[atomicAdd(&in_ram, 1)] = id;
-    cache.appraise(tenant, counts);
+    cache.appraise(tenant, tenant >= 0 && counts[tenant]);
     __syncthreads();
 
     if (in_ram) cache.rank_victims(split.cache);
-    int quota = min((int)split.staging_slots, (int)(in_ram * (float)split.pcie_share + 0.5f));
+    // Of the two whole numbers around the share, this is the one with which the slower side ends sooner.
+    int quota = min((int)split.staging_slots, (int)((in_ram + 1) * (float)split.pcie_share));
     int rank = count && worker == OVER_PCIE ? rank_among(ram_ids, in_ram, cache.heat, id) : -1;
     workers[id] = worker = rank < quota ? worker : ON_HOST;
     // Atomics order the tasks and entries differently each time. No result depends on that order.

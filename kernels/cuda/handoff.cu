@@ -2,14 +2,17 @@
 #include "split.cuh"
 #include "warp.cuh"
 
-// By the whole grid, from pinned RAM. Wide loads, many of them in flight, hide PCIe's latency.
-KERNEL gather(TaskList list, int64_t slot_bytes) {
+enum Pieces { GATE_AND_UP = 1, DOWN_PART = 2 };  // of a slot
+
+// By the whole grid, from pinned RAM. Its size sets the loads in flight: past what fills PCIe, they only delay other traffic.
+KERNEL gather(TaskList list, int64_t slot_bytes, int64_t pieces) {
     await_inputs();
-    for (int task = 0, count = *list.count; task < count; task++) {
-        const uint4 *source = (const uint4 *)list.tasks[task].pinned;
-        uint4 *target = (uint4 *)list.tasks[task].landing;
-        for (int i = blockIdx.x * blockDim.x + threadIdx.x, words = slot_bytes / sizeof(uint4); i < words; i += gridDim.x * blockDim.x)
-            target[i] = __ldcv(source + i);
+    for (int index = 0, count = *list.count; index < count; index++) {
+        Task task = list.tasks[index];
+        int middle = (task.parts[DOWN] - task.landing) / sizeof(uint4) / WARP * WARP;
+        int first = pieces & GATE_AND_UP ? 0 : middle, end = pieces & DOWN_PART ? slot_bytes / sizeof(uint4) : middle;
+        for (int i = first + blockIdx.x * blockDim.x + threadIdx.x; i < end; i += gridDim.x * blockDim.x)
+            ((uint4 *)task.landing)[i] = __ldcv((const uint4 *)task.pinned + i);
     }
 }
 

@@ -11,12 +11,12 @@ constexpr unsigned ALL_LANES = 0xffffffff;
 INLINE int lane_id() { return threadIdx.x % WARP; }
 INLINE int warp_id() { return threadIdx.x / WARP; }
 
-// Where the GPU can, a window's kernels start before the earlier ones have ended, and each calls this first.
+// Where the GPU can, a window's kernels start before the last one has ended, and each calls this first.
 // Before it, a kernel may touch only what no other kernel of the pass touches, or none writes.
 // `__ldg` can be moved above it, unless its address comes from a later load.
 #if __CUDA_ARCH__ >= 900
 constexpr bool STARTS_EARLY = true;
-INLINE void await_inputs() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
+INLINE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 #else
 constexpr bool STARTS_EARLY = false;
 INLINE void await_inputs() {}

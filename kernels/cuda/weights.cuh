@@ -83,6 +83,16 @@ INLINE Weights widen_run(Run run, int zero) {
 BLOCK_FORMATS(X)
 #undef X
 
+// Four blocks of Q8_0 with their scales first, which aligns the codes: a run takes two loads instead of five.
+struct Q8_0_BY_4 {
+    static constexpr int BLOCK_RUNS = 4 * Q8_0::BLOCK_RUNS, BLOCK_BYTES = 4 * Q8_0::BLOCK_BYTES;
+    INLINE Weights load(const uint8_t *row, unsigned run) {
+        const uint8_t *own = row + run / BLOCK_RUNS * BLOCK_BYTES;
+        uint64_t codes = load_u64(own + 8 + run % BLOCK_RUNS * 8, 8) ^ EACH_BYTE(128);
+        return widen_run(scaled_run(codes, load_half(own + run % BLOCK_RUNS / 4 * 2)), 128);
+    }
+};
+
 template <class Format>
 __device__ __forceinline__ void copy_grid(Format) {}
 

@@ -1,31 +1,42 @@
 """Measures how fast the CPU pool works through weights in RAM."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
 
 from strata.backends.host import Calls, Host
 from strata.backends.memory import Memory, address_of, bytes_at
-from strata.backends.steps import Matmul, Matrix
-from strata.pack.formats import Format, by_name
+from strata.backends.shapes import MAX_EXPERTS
+from strata.backends.steps import Experts, Matrix
+from strata.pack.formats import Format
 
 _BYTES = 160 << 20  # past the caches of most processors
-_COLS, _SECONDS = 2048, 0.05
+_SECONDS = 0.05
 
 
-def pool_bytes_per_s(threads: int, simd: str, formats: tuple[str, ...] = ("Q8_0",)) -> float:
-    """For one token, over an equal number of weights in each format."""
-    types = [by_name(name) for name in formats]
-    rows = _BYTES // sum(each.bytes_of(_COLS) for each in types)
-    x, y = np.ones(_COLS, np.float32), np.empty(rows, np.float32)
+def pool_bytes_per_s(threads: int, simd: str, parts: tuple[Matrix, ...]) -> float:
+    """As in decode beside a GPU, which leaves the pool about one expert in each layer."""
+    size = max(_BYTES, (sum(part.rows * part.row_bytes for part in parts) >> 20) + 1 << 20)
     with closing(Memory()) as memory, closing(Host(threads, simd)) as host:
-        start = address = random_weights(memory, _BYTES)
-        steps = []
-        for each in types:
-            steps.append(Matmul.of([(matrix_at(address, each, rows, _COLS), address_of(y))], address_of(x), 1))
-            address += rows * each.bytes_of(_COLS)
-        return (address - start) / best_pass_s(host, host.calls(steps), _SECONDS)
+        return expert_bytes_per_s(host, range(start := random_weights(memory, size), start + size), parts)
+
+
+def expert_bytes_per_s(
+    host: Host, weights: range, parts: Sequence[Matrix], used: int = 1, tokens: int = 1, seconds: float = _SECONDS
+) -> float:
+    """A pass reads each expert in `weights` once, `used` to a layer, in random order. All tokens route alike."""
+    ends, width = np.cumsum([0, *(part.rows * part.row_bytes for part in parts)]).tolist(), parts[0].cols
+    layers = min(MAX_EXPERTS, len(weights) // ends[-1]) // used
+    count: int = layers * used
+    stacks = tuple(part._replace(data=weights.start + count * end) for part, end in zip(parts, ends, strict=False))
+
+    random = np.random.default_rng(0)
+    ids = random.permutation(count).astype(np.int32).reshape(layers, 1, -1).repeat(tokens, axis=1)
+    x, y = random.standard_normal((tokens, width), np.float32), np.empty((ids[0].size, width), np.float32)
+    steps = [Experts(stacks, address_of(x), address_of(each), address_of(y), tokens, count, used, 0) for each in ids]
+    return count * int(ends[-1]) / best_pass_s(host, host.calls(steps), seconds)
 
 
 def random_weights(memory: Memory, size: int) -> int:

@@ -8,6 +8,7 @@ from strata.pack.formats import FORMATS
 from strata.pack.tensor import Tensor
 
 MATMUL_FANOUT = 4
+REPACKED = {-8: "Q8_0_BY_4"}  # a backend's own order of a format, under the negative of its id
 
 
 class Matrix(NamedTuple):
@@ -23,7 +24,7 @@ class Matrix(NamedTuple):
 
     @property
     def format_name(self) -> str:
-        return FORMATS[self.format].name
+        return REPACKED.get(self.format) or FORMATS[self.format].name
 
 
 class Embed(NamedTuple):

@@ -65,7 +65,7 @@ def _fill_ram(
         fits = available_ram() >= (piece_bytes := int(sizes[piece].sum())) + _HEADROOM
         if fits:
             _touch(arena.end, piece_bytes, touchers)
-            store.fill(Tier.RAM, experts[piece], arena)
+            store.fill(Tier.RAM, np.sort(experts[piece]), arena)  # a prompt copies a layer's neighbours at once
         if pinning and not refused and pinned < arena.end:
             step = pinning.after_piece(available_ram(), last=not fits or number == len(pieces))
             refused = step == "stop" or (step == "pin" and not store.memory.pin(pinned, arena.end - pinned))

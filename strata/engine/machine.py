@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from strata.backends.pool_rate import pool_bytes_per_s
+from strata.backends.steps import Matrix
 from strata.tiers.page_cache import evict
 
 _PROBE_TIMEOUT_S = 120
@@ -34,7 +35,7 @@ class Machine:
         self.total_ram: int = min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_memory())])
         self.available_ram = available_ram()
         self.cores = max(1, min([_physical_cores(), *_cgroup_cpus()]))
-        self._pool_rates: dict[tuple[int, str, tuple[str, ...]], float] = {}
+        self._pool_rates: dict[tuple[int, str, tuple[Matrix, ...]], float] = {}
 
     @cached_property
     def gpu(self) -> Gpu | str:
@@ -59,8 +60,8 @@ class Machine:
         evict(dropping)
         return int(min(psutil.virtual_memory().free, available_ram()))
 
-    def pool_rate(self, threads: int, simd: str, formats: tuple[str, ...] = ("Q8_0",)) -> float:
-        if (key := (threads, simd, formats)) not in self._pool_rates:
+    def pool_rate(self, threads: int, simd: str, parts: tuple[Matrix, ...]) -> float:
+        if (key := (threads, simd, parts)) not in self._pool_rates:
             self._pool_rates[key] = pool_bytes_per_s(*key)
         return self._pool_rates[key]
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from strata.backends.foresight import guest_bytes
 from strata.backends.native import supported_simd
+from strata.backends.steps import Matrix
 from strata.engine.chunk_size import plan_cpu_prefill, plan_gpu_prefill
 from strata.engine.footprint import Footprint, footprint
 from strata.engine.ledger import Ledger, mib
@@ -157,8 +158,8 @@ def _choose_pcie_share(
         return 0.0
     if wishes.pcie_share is not None:
         return wishes.pcie_share
-    [(formats, _)] = Counter(tuple(part.format.name for part in parts) for parts in layout.matrices).most_common(1)
-    pool = machine.pool_rate(settings.threads, settings.simd, formats)
+    [(usual, _)] = Counter(tuple(map(Matrix.of, parts)) for parts in layout.matrices).most_common(1)
+    pool = machine.pool_rate(settings.threads, settings.simd, usual)
     return round(fetcher.pcie_bytes_per_s / (fetcher.pcie_bytes_per_s + pool), 2)
 
 

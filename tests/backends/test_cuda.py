@@ -85,7 +85,7 @@ def test_the_vram_cache_follows_its_rule(tmp_path):
         heat, ids = 0.8 * heat + row, np.argsort(-row)[: TINY.used]
         missed = sorted(set(ids) - set(tenants), key=lambda id: -heat[id])
         worth = np.where(tenants < 0, -np.inf, np.where(np.isin(tenants, ids), np.inf, heat[tenants]))
-        crossing = missed[: int(len(missed) * CUDA.pcie_share + 0.5)]
+        crossing = missed[: int((len(missed) + 1) * CUDA.pcie_share)]
         tenants[np.argsort(worth, kind="stable")[: len(crossing)]] = crossing
         hits += len(ids) - len(missed)
 

@@ -21,7 +21,7 @@ from strata.backends.cuda.experts import (
 from strata.backends.cuda.fusion import fused_launches
 from strata.backends.cuda.launches import CONVOLVE, ROWS, deltanet_launch, launches_of
 from strata.backends.cuda.modules import OPTIONS
-from strata.backends.steps import Matrix
+from strata.backends.steps import REPACKED, Matrix
 from strata.pack.formats import FORMATS
 from strata.paths import shipped
 
@@ -38,7 +38,7 @@ def product(tokens, format, cols):
 
 def resident(tokens):
     step = step_with(steps.Experts, tokens=tokens, parts=(Matrix(0, Q8_0, 640, 2560),) * 3, ahead=steps.Ahead())
-    return expert_launches(step, Split(), step_with(steps.Route), routes=False).resident
+    return expert_launches(step, Split(), step_with(steps.Route), routes=False, ahead=None).resident
 
 
 ATTENTION_STEPS = [
@@ -70,7 +70,7 @@ MODULES = [
     LINE_UP,
     *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
     launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)))[0].module,
-    *(product(1, format.id, 256) for format in FORMATS.values()),
+    *(product(1, format, 256) for format in [*FORMATS, *REPACKED]),
     *(product(tokens, Q8_0, cols) for tokens, cols in [(1, 10240), (2, 2560), (8, 256), (64, 256), (512, 256)]),
     *(launch.module for tokens in (1, 8, 64) for launch in resident(tokens)),
 ]

@@ -14,10 +14,10 @@ from strata.backends import native
 from strata.backends.host import Host
 from strata.backends.memory import Memory, address_of
 from strata.backends.native import supported_simd
-from strata.backends.pool_rate import pool_bytes_per_s
+from strata.backends.pool_rate import matrix_at, pool_bytes_per_s
 from strata.backends.steps import Matmul, Matrix
 from strata.errors import StrataError
-from strata.pack.formats import FORMATS
+from strata.pack.formats import FORMATS, by_name
 from strata.paths import shipped
 
 CPU_KERNELS = shipped("kernels") / "cpu"
@@ -44,7 +44,8 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
 
 
 def test_the_pools_rate_is_measured():
-    assert 0 < pool_bytes_per_s(2, native.supported_simd()[0], ("IQ3_S", "IQ3_S", "IQ4_NL")) < float("inf")
+    parts = (matrix_at(0, by_name("IQ3_S"), 64, 256),) * 2 + (matrix_at(0, by_name("IQ4_NL"), 256, 64),)
+    assert 0 < pool_bytes_per_s(2, native.supported_simd()[0], parts) < float("inf")
 
 
 @pytest.mark.parametrize("simd", supported_simd())

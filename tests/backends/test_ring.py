@@ -114,6 +114,20 @@ def test_kernels_see_the_files_bytes_however_the_queues_run(mixed_file, eager, s
             assert seen == in_file(mixed_file, store.layout, np.concatenate(layers))
 
 
+def test_neighbours_within_one_pinned_range_cross_in_one_copy(mixed_file):
+    with ExitStack() as resources:
+        store, ring, _ = open_ring(mixed_file, resources, slots=8)
+        size, experts = store.layout.slot_size(0), np.arange(5)
+        store.ram[0, :5] = 4096 + size * np.array([0, 1, 2, 3, 5])
+        with mock.patch.object(Queue, "copy") as copy:
+            slots = ring.load(experts, np.array([1, 1, 1, 2, 2]))
+    assert [call.args for call in copy.mock_calls] == [
+        (slots[0], 4096, 3 * size),
+        (slots[3], 4096 + 3 * size, size),
+        (slots[4], 4096 + 5 * size, size),
+    ]
+
+
 def test_a_read_error_is_raised_and_the_next_pass_works(mixed_file, tmp_path):
     path = shutil.copy(mixed_file, tmp_path / "model.gguf")
     with ExitStack() as resources:

@@ -17,6 +17,7 @@ from strata.backends.cuda.experts import HANDOFF, Split, host_buffers, vram_buff
 from strata.backends.cuda.feeder import Feeder
 from strata.backends.cuda.launches import ROWS, Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
+from strata.backends.cuda.repacking import is_repacked
 from strata.backends.cuda.ring import Ring
 from strata.backends.cuda.schedule import Item, Schedule, Work, compiled
 from strata.backends.cuda.streaming import StreamedPass
@@ -28,9 +29,10 @@ from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
 from strata.backends.shapes import MAX_WINDOW, PROMPT_TOKENS, SUMMARY_BLOCK, KvOptions
 from strata.backends.steering import Steering
-from strata.backends.steps import Experts, Matmul, Step
+from strata.backends.steps import Experts, Matmul, Matrix, Step
 from strata.backends.workspace import Workspace
 from strata.errors import StrataError
+from strata.pack.tensor import Tensor
 
 TIMEOUT_S = 60.0  # of either side's wait for the other
 _SERVED = ("pcie_entries", "cache_entries", "cache_preloads")  # as Served in kernels/cuda/split.cuh
@@ -74,6 +76,10 @@ class CudaBackend(RecordingBackend):
         layout = self._store.layout
         shapes = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1])
         return {name: self._cuda.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
+
+    def matrix(self, tensor: Tensor) -> Matrix:
+        matrix = super().matrix(tensor)
+        return matrix._replace(format=-matrix.format) if is_repacked(tensor) else matrix
 
     def steer(self, steering: Steering) -> None:
         super().steer(steering)

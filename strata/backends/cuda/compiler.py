@@ -44,14 +44,14 @@ class Kernel:
     """A launch, compiled, so that a call does nothing but launch it on the current stream."""
 
     def __init__(self, launch: Launch) -> None:
-        self.launch, self._kernel = launch, kernel(launch.module, launch.kernel)
+        self._launch, self._kernel = launch, kernel(launch.module, launch.kernel)
         self._arguments = tuple(map(_by_value, launch.arguments))
 
     def __call__(self) -> None:
-        self._kernel(self.launch.grid, (self.launch.threads,), self._arguments)
+        self._kernel(self._launch.grid, (self._launch.threads,), self._arguments)
 
     def start_early(self) -> None:
-        launch_early(self._kernel, self.launch.grid, self.launch.threads, self._arguments)
+        launch_early(self._kernel, self._launch.grid, self._launch.threads, self._arguments)
 
 
 def compile_together(launches: Iterable[Launch]) -> None:

@@ -1,7 +1,7 @@
 """One layer's experts on the GPU."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from strata.backends.steps import Experts, Matrix, Route
 DISPATCH, HANDOFF, FORESEE, LINE_UP = map(Module, ("dispatch.cu", "handoff.cu", "foresee.cu", "line_up.cu"))
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE, _AHEAD = _LISTS = range(3)
-_LEAST_DISPATCHERS, _GATHER_BLOCKS, _AHEAD_BLOCKS, _COLLECT_BLOCKS = 256, 48, 16, 16
+_PIECES = 1, 2  # as in kernels/cuda/handoff.cu
+_LEAST_DISPATCHERS, _COLLECT_BLOCKS = 256, 16
+_GATHER_BLOCKS, _AHEAD_BLOCKS = 32, 20  # 24 fill PCIe 5. The second run beside dense kernels, which a full link slows.
 
 
 class TaskList(NamedTuple):
@@ -51,17 +53,20 @@ class Split(NamedTuple):
     timeout_ns: int = 0
 
 
-class ExpertLaunches(NamedTuple):
+Each = TypeVar("Each")  # a Launch, or what has been compiled from it
+
+
+class ExpertLaunches(NamedTuple, Generic[Each]):
     """Each list is in order, and empty if the layer has no use for it. schedule.py arranges them."""
 
-    dispatch: list[Launch]
-    ring: list[Launch]
-    resident: list[Launch]
-    gather: list[Launch]
-    gathered: list[Launch]
-    collect: list[Launch]  # the wait for the host
-    foresee: list[Launch]  # lists the copies for the next layer
-    gather_ahead: list[Launch]
+    dispatch: list[Each]
+    ring: list[Each]
+    resident: list[Each]
+    gather: list[Each]  # gate and up, and then down
+    gathered: list[Each]  # the same two
+    collect: list[Each]  # the wait for the host
+    foresee: list[Each]  # lists the copies for the next layer
+    gather_ahead: list[Each]
 
 
 def vram_buffers(moes: Sequence[Experts]) -> dict[str, tuple[int, int]]:
@@ -82,7 +87,9 @@ def host_buffers(tokens: int, used: int, width: int) -> dict[str, tuple[int, int
     return {"host_x": (tokens, width), "host_ids": (tokens * used, 1), "host_y": (tokens * used, width)}
 
 
-def expert_launches(step: Experts, split: Split, route: Route, routes: bool) -> ExpertLaunches:
+def expert_launches(
+    step: Experts, split: Split, route: Route, routes: bool, ahead: Route | None
+) -> ExpertLaunches[Launch]:
     """Without a doorbell, every expert must be in VRAM. With `routes`, dispatch does that step too."""
     entries = step.tokens * step.used
     most, threads = min(step.experts, entries), max(thread_for_each(step.experts), _LEAST_DISPATCHERS)
@@ -90,25 +97,23 @@ def expert_launches(step: Experts, split: Split, route: Route, routes: bool) -> 
     def tasks(which: int) -> TaskList:
         return TaskList(split.tasks + which * step.experts * TASK_BYTES, split.task_counts + 4 * which)
 
-    launches = ExpertLaunches([], [], [], [], [], [], [], [])
+    def gather(which: int, blocks: int, cache: Cache, pieces: int) -> Launch:
+        return Launch(HANDOFF, "gather", (blocks,), THREADS, (tasks(which), cache.slot_bytes, pieces))
+
+    launches = ExpertLaunches[Launch]([], [], [], [], [], [], [], [])
     launches.dispatch.append(Launch(DISPATCH, "dispatch", (1,), threads, (step, split, route, routes)))
     launches.resident.extend(_compute(step, split, tasks(_IN_VRAM), most, 2))
     if split.staging_slots:
-        launches.gather.append(
-            Launch(HANDOFF, "gather", (_GATHER_BLOCKS,), THREADS, (tasks(_OVER_PCIE), split.cache.slot_bytes))
-        )
+        launches.gather.extend(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache, piece) for piece in _PIECES)
         launches.gathered.extend(_compute(step, split, tasks(_OVER_PCIE), min(most, split.staging_slots), 2))
     if split.bell:
         movers = min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))  # one load each, over PCIe
         launches.ring.append(Launch(HANDOFF, "ring", (1,), movers, (step, split)))
         launches.collect.append(Launch(HANDOFF, "collect", (min(entries, _COLLECT_BLOCKS),), movers, (step, split)))
-    if step.ahead.ids and (step.foresight or split.preloads):
-        launches.foresee.append(
-            Launch(FORESEE, "invite" if step.foresight else "preload", (1,), threads, (step, split))
-        )
-        launches.gather_ahead.append(
-            Launch(HANDOFF, "gather", (_AHEAD_BLOCKS,), THREADS, (tasks(_AHEAD), split.next_cache.slot_bytes))
-        )
+    if ahead and (step.foresight or split.preloads):
+        kernel = "invite" if step.foresight else "preload"
+        launches.foresee.append(Launch(FORESEE, kernel, (1,), threads, (step, split, ahead)))
+        launches.gather_ahead.append(gather(_AHEAD, _AHEAD_BLOCKS, split.next_cache, sum(_PIECES)))
     return launches
 
 
@@ -133,6 +138,6 @@ def _compute(step: Experts, split: Split, listed: TaskList, tasks: int, busiest:
         return Launch(tiling.module("experts.cu", **formats), kernel, grid, tiling.threads, (step, split, listed))
 
     return [
-        launch("gate_and_up", gate, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name)._replace(early=False),
+        launch("gate_and_up", gate, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name),
         launch("down", down, DOWN_WEIGHTS=down.format_name),
     ]

@@ -20,7 +20,6 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     threads: int
     arguments: tuple[object, ...]  # each as `steps.packed` takes it
-    early: bool = True  # whether it may start before its inputs are ready. Its blocks take up room meanwhile.
 
 
 def absent(kind: type[steps.Step]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
+from strata.backends.cuda.repacking import bytes_for_gpu
 from strata.backends.cuda.ring import Mark
 from strata.backends.cuda.slabs import Slabs
 from strata.backends.memory import Memory
@@ -58,10 +59,15 @@ class CudaMemory(Memory):
 
     def device_addresses(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where the GPU reaches each of these host addresses, or 0 if it is not pinned."""
-        starts, counts, mapped = np.array([(0, 0, 0), *self._pins]).T
-        pin = np.searchsorted(starts, slots, side="right") - 1
-        offsets = slots - starts[pin]
-        return np.where(offsets < counts[pin], mapped[pin] + offsets, 0)
+        starts, _, mapped = np.array([(0, 0, 0), *self._pins]).T
+        pins = self.pins_of(slots)
+        return np.where(pins, mapped[pins] + slots - starts[pins], 0)
+
+    def pins_of(self, slots: NDArray[np.int64]) -> NDArray[np.intp]:
+        """Which pinned range holds each, counted from 1, or 0 if none does."""
+        starts, counts, _ = np.array([(0, 0, 0), *self._pins]).T
+        pins = np.searchsorted(starts, slots, side="right") - 1
+        return np.where(slots - starts[pins] < counts[pins], pins, 0)
 
     def allocate_vram(self, count: int, sparse: bool = False) -> int:
         try:
@@ -94,9 +100,9 @@ class CudaMemory(Memory):
         own.synchronize()
 
     def place(self, tensor: Tensor) -> int:
-        """The bytes are there after `await_placed`."""
+        """Repacked, if it can be. The bytes are there after `await_placed`."""
         address = self._slabs.take(tensor.nbytes)
-        self._loading.append(self._loaders.submit(lambda: self.upload(address, tensor.read())))
+        self._loading.append(self._loaders.submit(lambda: self.upload(address, bytes_for_gpu(tensor))))
         return address
 
     def await_placed(self) -> None:

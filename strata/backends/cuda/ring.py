@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from ctypes import memmove
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -64,9 +65,16 @@ class RingShape(NamedTuple):
 class _Batch:
     experts: list[int]
     sources: list[int]  # pinned addresses; 0 for an expert that has yet to be given a place in `buffer`
+    pins: list[int]
     slots: range
     buffer: int = 0
     reads: list[Future[None]] = field(default_factory=list)
+
+    def copies(self) -> Iterator[tuple[int, int, int]]:
+        """PCIe idles between two copies, so neighbours go in one. None may span two pinned ranges."""
+        for _, group in groupby(range(len(self.slots)), lambda i: (self.sources[i] - self.slots[i], self.pins[i])):
+            first, *others = group
+            yield self.slots[first], self.sources[first], (1 + len(others)) * self.slots.step
 
 
 class Ring:
@@ -79,16 +87,19 @@ class Ring:
         self._buffers: list[int] = []
         self._start_over()
 
-    def load(self, experts: NDArray[np.intp], pinned: NDArray[np.bool_]) -> list[int]:
-        """Queues some experts of one layer, in that order. Returns the slot that each will have in its turn."""
+    def load(self, experts: NDArray[np.intp], pins: NDArray[np.intp]) -> list[int]:
+        """Queues some experts of one layer, in that order. Returns the slot that each will have in its turn.
+
+        `pins` numbers the pinned range that each is in, or is 0.
+        """
         if not experts.size:
             return []
         size, slots = self._store.layout.slot_size(int(experts[0])), list[int]()
-        sources, most = self._store.ram.take(experts) * pinned, self.shape.segment_bytes // size
+        sources, most = self._store.ram.take(experts) * (pins > 0), self.shape.segment_bytes // size
         for first in range(0, experts.size, most):
             start = self.address + self._turn % self.shape.segments * self.shape.segment_bytes
-            own = experts[first : first + most].tolist()
-            batch = _Batch(own, sources[first : first + most].tolist(), range(start, start + len(own) * size, size))
+            own, own_sources, own_pins = (each[first : first + most].tolist() for each in (experts, sources, pins))
+            batch = _Batch(own, own_sources, own_pins, range(start, start + len(own) * size, size))
             self._unsent.append(batch)
             if not all(batch.sources):
                 self._unread.append(batch)
@@ -156,8 +167,8 @@ class Ring:
             read.result()
         if free:
             self._copies.wait(free)
-        for slot, source in zip(batch.slots, batch.sources, strict=True):
-            self._copies.copy(slot, source, batch.slots.step)
+        for copy in batch.copies():
+            self._copies.copy(*copy)
         landed = self._copies.mark()
         self._sent.append((len(batch.experts), landed))
         if batch.buffer:

@@ -1,19 +1,20 @@
 """The order of a pass's kernels. It is one chain, which branches in each MoE layer:
 
-    ─┬─ dispatch ─┬─ gather ─┬─ gathered experts ────────────────────────────┬─ combine ─ … ─┬─ dispatch
-     └─ predict ──┴─ ring ───│─ experts in VRAM ─ shared expert ─ collect ───┘               │
-                └─ foresee ──┴─ gather for the next layer ───────────────────────────────────┘
+    main   ─┬─ dispatch ─┬─ gather gate, up ─┬─ gather down ──┬─ their down ─┬─ combine ─ … ─┬─ dispatch
+    ahead   │            ├─ foresee ─────────┴─ their gate, up ┴─ gather for the next layer ──┘
+    aside   └─ predict ──┴─ ring ─ experts in VRAM ─ shared expert ─ collect ─┘
 
-With nothing to gather, the experts in VRAM take the first line, and the shared expert starts beside `dispatch`.
+With nothing to gather, the experts in VRAM are on the main branch, and with no host, the shared expert starts first.
 No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Self
 
 from strata.backends.cuda.arrangement import Fork
 from strata.backends.cuda.compiler import Kernel
 from strata.backends.cuda.early import can_start_early
+from strata.backends.cuda.experts import ExpertLaunches
 from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.memory import StreamQueue
 from strata.backends.cuda.ring import Mark
@@ -26,49 +27,37 @@ _FIRST_GRAPH, _GRAPH_GROWTH = 2, 2  # in forks
 
 class _Branch:
     def __init__(self, queue: StreamQueue) -> None:
-        self.queue = queue
-        self.early = False  # whether kernels may start early
-        self.busy = False  # with work that the main branch has not waited for
+        self.queue, self.mark = queue, queue.mark
+        self._early = False  # whether a kernel that follows a kernel starts early
         self._follows_kernel = False
+        self._busy = False  # with work that the main branch has not waited for
 
-    def add(self, work: Iterable[Work]) -> None:
+    def begin(self, early: bool) -> None:
+        self._early, self._follows_kernel = early, False
+
+    def add(self, work: list[Work], *after: Mark) -> Self:
+        for mark in after if work else ():
+            self._wait(mark)
         with self.queue.stream:
             for item in work:
-                if isinstance(item, Kernel) and item.launch.early and self.early and self._follows_kernel:
+                if isinstance(item, Kernel) and self._early and self._follows_kernel:
                     item.start_early()
                 else:
                     item()
-                self.busy, self._follows_kernel = True, isinstance(item, Kernel)
+                self._busy, self._follows_kernel = True, isinstance(item, Kernel)
+        return self
 
-    def add_after(self, mark: Mark, work: list[Work]) -> None:
-        if work:
-            self.queue.wait(mark)
-            self.restart()
-            self.add(work)
+    def join(self, other: Self) -> None:
+        if other._busy:
+            other._busy = False
+            self._wait(other.mark())
 
-    def join(self, other: "_Branch") -> None:
-        if other.busy:
-            other.busy = False
-            self.queue.wait(other.queue.mark())
-            self.restart()
-
-    def restart(self) -> None:
+    def _wait(self, mark: Mark) -> None:
+        self.queue.wait(mark)
         self._follows_kernel = False
 
 
-class _Branching(NamedTuple):
-    """A Fork's kernels, by the place in the picture above."""
-
-    dispatch: list[Work]
-    gather: list[Work]
-    main: list[Work]
-    beside_dispatch: list[Work]
-    aside: list[Work]
-    foresee: list[Work]
-    gather_ahead: list[Work]
-
-
-Item = Work | _Branching
+Item = Work | Fork[Work]
 
 
 class Schedule:
@@ -77,10 +66,9 @@ class Schedule:
 
     def run(self, items: Iterable[Item], early: bool = False) -> None:
         for branch in self._branches:
-            branch.early = early
-            branch.restart()
+            branch.begin(early)
         for item in items:
-            if isinstance(item, _Branching):
+            if isinstance(item, Fork):
                 self._fork(item)
             else:
                 self._main.add([item])
@@ -101,25 +89,31 @@ class Schedule:
 
         return launch
 
-    def _fork(self, work: _Branching) -> None:
-        main, aside, ahead = self._branches
-        started = main.queue.mark()
-        aside.add_after(started, work.beside_dispatch)
+    def _fork(self, fork: Fork[Work]) -> None:
+        """The main branch gets its work first, since a graph's first child follows its parent soonest."""
+        (main, aside, ahead), routed = self._branches, fork.routed
+        started = main.mark()
         main.join(ahead)
-        main.add(work.dispatch)
-        dispatched = main.queue.mark()
-        if work.foresee:
-            ahead.queue.wait(aside.queue.mark())
-            ahead.add_after(dispatched, work.foresee)
-        main.add(work.gather)
-        gathered = main.queue.mark()
-        main.add(work.main)
-        aside.add_after(dispatched, work.aside)
-        ahead.add_after(gathered, work.gather_ahead)
+        dispatched = main.add(routed.dispatch).mark()
+        half_gathered = main.add(routed.gather[:1]).mark()
+        gathered = main.add(routed.gather[1:]).mark()
+        main.add([] if routed.gather else routed.resident)
+
+        aside.add(fork.predict if routed.ring else fork.predict + fork.shared, started)
+        if routed.foresee:
+            ahead.add(routed.foresee, aside.mark(), dispatched)
+        if routed.gather:
+            main.join(ahead.add(routed.gathered[:1], half_gathered))
+            main.add(routed.gathered[1:])
+        if routed.ring:
+            aside.add(
+                routed.ring + (routed.resident if routed.gather else []) + fork.shared + routed.collect, dispatched
+            )
+        ahead.add(routed.gather_ahead, gathered)
         main.join(aside)
 
 
-def compiled(arranged: Iterable[Launch | Fork], streamed: StreamedPass | None) -> Iterator[Item]:
+def compiled(arranged: Iterable[Launch | Fork[Launch]], streamed: StreamedPass | None) -> Iterator[Item]:
     for item in arranged:
         if isinstance(item, Launch):
             yield Kernel(item)
@@ -127,23 +121,17 @@ def compiled(arranged: Iterable[Launch | Fork], streamed: StreamedPass | None) -
             yield streamed.layer(item.step, item.split)
             yield from map(Kernel, item.shared)
         else:
-            yield _Branching(*(list[Work](map(Kernel, launches)) for launches in _by_place(item)))
+            routed = ExpertLaunches(*map(_kernels, item.routed))
+            yield Fork(item.step, item.split, routed, _kernels(item.predict), _kernels(item.shared))
 
 
-def _by_place(fork: Fork) -> list[list[Launch]]:
-    routed, beside, aside = fork.routed, fork.predict, fork.routed.ring
-    if routed.gather:
-        main, aside = routed.gathered, aside + routed.resident + fork.shared + routed.collect
-    elif routed.ring:
-        main, aside = routed.resident, aside + fork.shared + routed.collect
-    else:
-        main, beside = routed.resident, beside + fork.shared
-    return [routed.dispatch, routed.gather, main, beside, aside, routed.foresee, routed.gather_ahead]
+def _kernels(launches: list[Launch]) -> list[Work]:
+    return list(map(Kernel, launches))
 
 
 def _growing_pieces(items: list[Item]) -> Iterator[list[Item]]:
     """Each ends before a fork, where all branches meet anyway."""
-    forks, start, count = [at for at, item in enumerate(items) if isinstance(item, _Branching)], 0, _FIRST_GRAPH
+    forks, start, count = [at for at, item in enumerate(items) if isinstance(item, Fork)], 0, _FIRST_GRAPH
     while len(forks) > count:
         yield items[start : forks[count]]
         start, forks, count = forks[count], forks[count:], count * _GRAPH_GROWTH
