@@ -28,7 +28,7 @@ typedef struct {
 
 INLINE bool has_indices(int format) {
     return format == ID_IQ1_S || format == ID_IQ1_M || format == ID_IQ2_XXS || format == ID_IQ2_XS || format == ID_IQ2_S ||
-           format == ID_IQ3_XXS || format == ID_IQ3_S;
+           format == ID_IQ3_XXS || (format == ID_IQ3_S && LANES == 16);
 }
 
 // Block formats: the group that starts a block, or with `half` = 1 the second one of a block of 256.

@@ -132,9 +132,37 @@ INLINE WeightGroup unpack_IQ3_XXS(const uint8_t *block, int half, const Indices 
     return look_up_runs(levels(IQ3_XXS_LEVELS), nibbles, odd_multiples(splat_half(block), 0.25f, words >> 28, 4));
 }
 
+#if LANES == 16
+
+INLINE Words IQ3_S_points(const uint8_t *block, int half, const Indices *indices, int k) { return gather_both(IQ3_S_GRID, indices->pairs + k); }
+
+#else
+
+// The two points that an index's low byte may mean, so that no index has to be assembled.
+static uint32_t IQ3_S_RIVALS[256];
+
+__attribute__((constructor)) static void pair_rivals(void) {
+    for (int i = 0; i < 256; i++) IQ3_S_RIVALS[i] = IQ3_S_GRID[i] | IQ3_S_GRID[i + 256] << 4;
+}
+
+INLINE Words rivals_at(const uint8_t *low) {
+    const uint32_t *at = IQ3_S_RIVALS;
+    Words found = {at[low[0]], at[low[8]], at[low[16]], at[low[24]], at[low[4]], at[low[12]], at[low[20]], at[low[28]]};
+    __asm__ volatile("" : "+x"(found));  // or the compiler loads more indices ahead than it has registers for
+    return found;
+}
+
+INLINE Words IQ3_S_points(const uint8_t *block, int half, const Indices *indices, int k) {
+    const uint8_t *low = block + 2 + 32 * half + 2 * k;
+    Words tops = field_at(block + 66, half, 4 * PLACE) << 2;
+    return (rivals_at(low) >> (tops >> 2 * k & 4) & 0x0f0f0f0f) | (rivals_at(low + 1) << (~(tops >> (2 * k + 1)) & 4) & 0xf0f0f0f0);
+}
+
+#endif
+
 INLINE WeightGroup unpack_IQ3_S(const uint8_t *block, int half, const Indices *indices) {
     Words nibbles[2];
-    for (int k = 0; k < 2; k++) nibbles[k] = gather_both(IQ3_S_GRID, indices->pairs + k) | run_signs(block + 74, half, k);
+    for (int k = 0; k < 2; k++) nibbles[k] = IQ3_S_points(block, half, indices, k) | run_signs(block + 74, half, k);
     Words scales = load(block + 106, 4, 0, half) >> (4 * PART + 16 * halves(half));
     return look_up_runs(levels(IQ3_S_LEVELS), nibbles, odd_multiples(splat_half(block), 1, scales, 4));
 }
