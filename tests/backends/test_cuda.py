@@ -148,7 +148,7 @@ def test_a_window_summarises_its_logits(mixed_file):
 
 
 def test_a_silent_host_is_an_error_and_no_hung_gpu(mixed_file, monkeypatch):
-    monkeypatch.setattr("strata.backends.cuda.backend.TIMEOUT_S", 0.2)
+    monkeypatch.setattr("strata.backends.cuda.doorbell.TIMEOUT_S", 0.2)
     monkeypatch.setattr("strata.backends.host.Host.answer", lambda *_: None)
     with open_engine(mixed_file, CUDA, "0", "0") as engine, pytest.raises(StrataError, match="did not answer"):
         engine.window([1])

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cached_property, partial
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from strata.backends.cuda.arrangement import arrange, every_launch
+from strata.backends.cuda.arrangement import Fork, arrange, every_launch
 from strata.backends.cuda.cache import Cache, allocate_caches
 from strata.backends.cuda.compiler import Kernel, compile_together
-from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS, Crossing, crossing, share_at
-from strata.backends.cuda.experts import HANDOFF, Split, host_buffers, vram_buffers
+from strata.backends.cuda.crossing import Crossing, crossing, share_at
+from strata.backends.cuda.doorbell import Doorbell
+from strata.backends.cuda.experts import Split, vram_buffers
 from strata.backends.cuda.feeder import Feeder
 from strata.backends.cuda.launches import ROWS, Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
@@ -23,7 +23,7 @@ from strata.backends.cuda.schedule import Item, Schedule, Work, compiled
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.tables import SlotTables
 from strata.backends.cuda.tiling import WARP, blocks
-from strata.backends.host import Calls, Host
+from strata.backends.host import Host
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program
 from strata.backends.recording import RecordingBackend
@@ -31,14 +31,9 @@ from strata.backends.shapes import MAX_WINDOW, PROMPT_TOKENS, SUMMARY_BLOCK, KvO
 from strata.backends.steering import Steering
 from strata.backends.steps import Experts, Matmul, Matrix, Step
 from strata.backends.workspace import Workspace
-from strata.errors import StrataError
 from strata.pack.tensor import Tensor
 
-TIMEOUT_S = 60.0  # of either side's wait for the other
 _SERVED = ("pcie_entries", "cache_entries", "cache_preloads")  # as Served in kernels/cuda/split.cuh
-_DOORBELL = np.dtype(  # as Doorbell in kernels/steps.h
-    [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
-)
 
 
 class CudaOptions(NamedTuple):
@@ -63,19 +58,10 @@ class CudaBackend(RecordingBackend):
         self._caches = [*allocate_caches(memory, layout, slots), Cache()]
         self._preloads = 0
         self._schedule = Schedule(memory.kernels)
-        self._bell_address = memory.allocate_mapped(_DOORBELL.itemsize)
-        self._bell = bytes_at(self._bell_address, _DOORBELL.itemsize).view(_DOORBELL)
         self._host = Host(options.threads, options.simd, store)
-        # A launch may block until the GPU has had its answer. The caller answers, so its core stays awake.
-        self._launcher = ThreadPoolExecutor(1, "launcher")
+        self._doorbell = Doorbell(memory, layout, self._host)
         self._ring: Ring | None = None  # a split pass gathers into its memory too
         self._widest = 0  # of the passes so far. It has compiled all that a narrower chunk needs.
-
-    @cached_property
-    def _host_buffers(self) -> dict[str, Any]:
-        layout = self._store.layout
-        shapes = host_buffers(MOST_SPLIT_TOKENS, layout.used, layout.matrices[0][0].shape[1])
-        return {name: self._cuda.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
 
     def matrix(self, tensor: Tensor) -> Matrix:
         matrix = super().matrix(tensor)
@@ -128,12 +114,12 @@ class CudaBackend(RecordingBackend):
     def close(self) -> None:
         if self._ring:
             self._ring.close()
-        self._launcher.shutdown()
+        self._doorbell.close()
         self._host.close()
 
     def _starter(self, steps: list[Step], width: int, feeder: Feeder, last: list[Work]) -> Work:
         """What sets a pass going, and sees to the experts outside VRAM."""
-        moes, schedule = [step for step in steps if isinstance(step, Experts)], self._schedule
+        moes = [step for step in steps if isinstance(step, Experts)]
         tiered = [step for step in moes if step.layer >= 0]
         buffers = {name: self._scratch.take(*shape) for name, shape in vram_buffers(moes).items()}
         addresses: dict[str, Any] = {name: buffer.address for name, buffer in buffers.items()}
@@ -143,82 +129,43 @@ class CudaBackend(RecordingBackend):
         if tiered and self._ring and way is not Crossing.SPLIT:
             streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, way is Crossing.ALL)
         with_host = not streamed and any(self._ring or step.ahead.router.data for step in tiered)
-        rings = {step.layer: ring for ring, step in enumerate(tiered, 1) if with_host}
-
-        def split_of(step: Experts) -> Split:
-            return self._with_doorbell(split, step, rings[step.layer]) if step.layer in rings else split
-
+        splits = {step.layer: self._with_misses(split, step, ring) for ring, step in enumerate(tiered, 1) if with_host}
         if with_host:
-            last = [Kernel(Launch(HANDOFF, "finish", (1,), 1, (self._bell_address,))), *last]
+            last = [Kernel(self._doorbell.finish), *last]
 
-        def stage(first: int, end: int) -> Iterator[Item]:
-            yield from feeder.copies(first)
-            yield from compiled(arrange(steps[first:end], split_of, width <= MAX_WINDOW), streamed)
-            yield from last if end == len(steps) else ()
+        def arranged(first: int, end: int) -> Iterator[Launch | Fork[Launch]]:
+            return arrange(steps[first:end], lambda step: splits.get(step.layer, split), width <= MAX_WINDOW)
 
-        prepares = width <= MAX_WINDOW or width >= self._widest
-        if prepares:
+        def items(first: int, end: int) -> Iterator[Item]:
+            return chain(feeder.copies(first), compiled(arranged(first, end), streamed), last * (end == len(steps)))
+
+        def stage(first: int, end: int) -> Work:
+            if width <= MAX_WINDOW:
+                return self._schedule.as_graphs(list(items(first, end)))
+            if width < self._widest:  # it prepares each launch while the GPU is at the earlier ones
+                return lambda: self._schedule.run(items(first, end))
+            return partial(self._schedule.run, list(items(first, end)))
+
+        if width <= MAX_WINDOW or width >= self._widest:
             self._widest = max(width, self._widest)
-            compile_together(chain(every_launch(arrange(steps, split_of, width <= MAX_WINDOW)), _narrower(steps)))
-
-        def launcher(first: int, end: int) -> Work:
-            if not prepares:  # the GPU is at work meanwhile
-                return lambda: schedule.run(stage(first, end))
-            items = list(stage(first, end))
-            return schedule.as_graphs(items) if width <= MAX_WINDOW else partial(schedule.run, items)
-
-        stages = [launcher(*each) for each in pairwise([*feeder.steps, len(steps)])]
-
-        def start() -> None:
-            for first, launch in zip(feeder.steps, stages, strict=True):
-                feeder.fill(first)
-                launch()
-
+            compile_together(chain(every_launch(arranged(0, len(steps))), _narrower(steps)))
+        start = feeder.in_stages(stage, len(steps))
         if streamed:
             return partial(streamed.run, start)
-        if not with_host:
-            return start
-        x, ids, y = (self._host_buffers[name] for name in ("host_x", "host_ids", "host_y"))
-        host_steps = [step._replace(x=x, ids=ids, y=y, foresight=0) for step in tiered]
-        return partial(self._with_host, start, self._host.calls(host_steps))
+        return self._doorbell.answering(start, tiered) if with_host else start
 
-    def _with_doorbell(self, split: Split, step: Experts, ring: int) -> Split:
+    def _with_misses(self, split: Split, step: Experts, ring: int) -> Split:
         cache, next_cache = self._caches[step.layer : step.layer + 2]
         if self._ring and self._pcie_share:
-            split = split._replace(
-                staging=self._ring.address, staging_slots=self._ring.shape.vram_bytes // cache.slot_bytes
-            )
-        return split._replace(
+            slots = self._ring.shape.vram_bytes // cache.slot_bytes
+            split = split._replace(staging=self._ring.address, staging_slots=slots)
+        return self._doorbell.wired(split, ring)._replace(
             pcie_share=float(share_at(self._store.layout, step.tokens, self._pcie_share)),
             cache=cache,
             next_cache=next_cache,
             preloads=self._preloads if next_cache.slot_count else 0,
             served=self._served,
-            bell=self._bell_address,
-            ring=ring,
-            timeout_ns=int(TIMEOUT_S * 1e9),
-            **self._host_buffers,
         )
-
-    def _with_host(self, start: Work, calls: Calls) -> None:
-        def launch() -> None:
-            try:
-                start()
-            except BaseException:
-                self._cuda.stream.synchronize()  # what has been launched may still need its answers
-                self._bell["finished"] = 1
-                raise
-
-        self._bell.fill(0)
-        launching = self._launcher.submit(launch)
-        try:
-            self._host.answer(calls, self._bell_address, TIMEOUT_S)
-        finally:
-            wait([launching])
-            self._cuda.stream.synchronize()
-        launching.result()
-        if self._bell["timed_out"][0]:
-            raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")
 
 
 def _narrower(steps: list[Step]) -> Iterator[Launch]:

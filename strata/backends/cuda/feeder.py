@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 from strata.backends.cuda.ring import Queue
 from strata.backends.memory import address_of, bytes_at
@@ -14,13 +15,21 @@ class Feeder:
         """`staging` has a buffer in mapped memory for each feed."""
         self._feeds = [(feed, bytes_at(at.address, feed.nbytes)) for feed, at in zip(feeds, staging, strict=True)]
         self._queue = queue
-        self.steps = sorted({feed.step for feed in feeds})  # that a feed precedes
         self.inputs: tuple[Sequence[int], int] = (), 0  # the tokens and the position of the pass
 
-    def fill(self, step: int) -> None:
-        for feed, staged in self._feeds:
-            if feed.step == step:
-                staged[:] = feed.content(*self.inputs)
+    def in_stages(self, stage: Callable[[int, int], Callable[[], None]], steps: int) -> Callable[[], None]:
+        """What launches a pass. `stage(first, end)` gives what launches those steps, after `copies(first)`."""
+        bounds = pairwise([*sorted({feed.step for feed, _ in self._feeds}), steps])
+        stages = {first: stage(first, end) for first, end in bounds}
+
+        def launch_all() -> None:
+            for first, launch in stages.items():
+                for feed, staged in self._feeds:
+                    if feed.step == first:
+                        staged[:] = feed.content(*self.inputs)
+                launch()
+
+        return launch_all
 
     def copies(self, step: int) -> Iterator[Callable[[], None]]:
         for feed, staged in self._feeds:

@@ -1,9 +1,10 @@
 """The order of a pass's kernels. It is one chain, which branches in each MoE layer:
 
-    main   ─┬─ dispatch ─┬─ gather gate, up ─┬─ gather down ──┬─ their down ─┬─ combine ─ … ─┬─ dispatch
-    ahead   │            ├─ foresee ─────────┴─ their gate, up ┴─ gather for the next layer ──┘
-    aside   └─ predict ──┴─ ring ─ experts in VRAM ─ shared expert ─ collect ─┘
+    main   ─┬─ dispatch ─┬───────────────────┬─ their gate, up ─┬─ their down ─┬─ combine ─ … ─ dispatch
+    link    │            ├─ gather gate, up ─┴─ gather down ────┴──────────────│─ gather for the next layer
+    aside   └─ predict ──┴─ ring ─ foresee ─ experts in VRAM ─ shared ─ collect┘
 
+The link keeps PCIe busy from one layer into the next, where only the experts in VRAM and `foresee` wait for it.
 With nothing to gather, the experts in VRAM are on the main branch, and with no host, the shared expert starts first.
 No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
 """
@@ -47,10 +48,13 @@ class _Branch:
                 self._busy, self._follows_kernel = True, isinstance(item, Kernel)
         return self
 
+    def pending(self) -> list[Mark]:
+        return [self.mark()] if self._busy else []
+
     def join(self, other: Self) -> None:
-        if other._busy:
-            other._busy = False
-            self._wait(other.mark())
+        for mark in other.pending():
+            self._wait(mark)
+        other._busy = False
 
     def _wait(self, mark: Mark) -> None:
         self.queue.wait(mark)
@@ -62,7 +66,7 @@ Item = Work | Fork[Work]
 
 class Schedule:
     def __init__(self, kernels: StreamQueue) -> None:
-        self._branches = self._main, self._aside, self._ahead = [*map(_Branch, (kernels, StreamQueue(), StreamQueue()))]
+        self._branches = self._main, _, self._link = [*map(_Branch, (kernels, StreamQueue(), StreamQueue()))]
 
     def run(self, items: Iterable[Item], early: bool = False) -> None:
         for branch in self._branches:
@@ -72,7 +76,7 @@ class Schedule:
                 self._fork(item)
             else:
                 self._main.add([item])
-        self._main.join(self._ahead)
+        self._main.join(self._link)
 
     def as_graphs(self, items: list[Item]) -> Work:
         """Launching takes time for each node. So the first graph is small, and each runs while the next is launched."""
@@ -90,26 +94,20 @@ class Schedule:
         return launch
 
     def _fork(self, fork: Fork[Work]) -> None:
-        """The main branch gets its work first, since a graph's first child follows its parent soonest."""
-        (main, aside, ahead), routed = self._branches, fork.routed
-        started = main.mark()
-        main.join(ahead)
+        (main, aside, link), routed = self._branches, fork.routed
+        started, copied = main.mark(), link.pending()
         dispatched = main.add(routed.dispatch).mark()
-        half_gathered = main.add(routed.gather[:1]).mark()
-        gathered = main.add(routed.gather[1:]).mark()
-        main.add([] if routed.gather else routed.resident)
+        half_gathered = link.add(routed.gather[:1], dispatched).mark()
+        main.add([] if routed.gather else routed.resident, *copied)  # a graph's first child follows soonest
 
         aside.add(fork.predict if routed.ring else fork.predict + fork.shared, started)
-        if routed.foresee:
-            ahead.add(routed.foresee, aside.mark(), dispatched)
-        if routed.gather:
-            main.join(ahead.add(routed.gathered[:1], half_gathered))
-            main.add(routed.gathered[1:])
-        if routed.ring:
-            aside.add(
-                routed.ring + (routed.resident if routed.gather else []) + fork.shared + routed.collect, dispatched
-            )
-        ahead.add(routed.gather_ahead, gathered)
+        aside.add(routed.ring, dispatched)
+        foreseen = [aside.add(routed.foresee, dispatched, *copied).mark()] if routed.foresee else []
+        gathered = link.add(routed.gather[1:], *foreseen).mark()
+        link.add(routed.gather_ahead, *([] if routed.gather else foreseen))
+        main.add(routed.gathered[:1], half_gathered).add(routed.gathered[1:], gathered)
+        aside.add(routed.resident if routed.gather else [], *copied)
+        aside.add(fork.shared + routed.collect if routed.ring else [])
         main.join(aside)
 
 
@@ -130,7 +128,7 @@ def _kernels(launches: list[Launch]) -> list[Work]:
 
 
 def _growing_pieces(items: list[Item]) -> Iterator[list[Item]]:
-    """Each ends before a fork, where all branches meet anyway."""
+    """Each ends before a fork, by when the link has little left to do."""
     forks, start, count = [at for at, item in enumerate(items) if isinstance(item, Fork)], 0, _FIRST_GRAPH
     while len(forks) > count:
         yield items[start : forks[count]]

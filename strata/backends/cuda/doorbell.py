@@ -1,0 +1,73 @@
+"""The host's side of a pass in which the CPU pool helps. kernels/cuda/handoff.cu has the GPU's."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from strata.backends.cuda.crossing import MOST_SPLIT_TOKENS
+from strata.backends.cuda.experts import HANDOFF, Split, host_buffers
+from strata.backends.cuda.launches import Launch
+from strata.backends.cuda.memory import CudaMemory
+from strata.backends.host import Calls, Host
+from strata.backends.memory import bytes_at
+from strata.backends.steps import Experts
+from strata.errors import StrataError
+from strata.pack.experts import ExpertLayout
+
+TIMEOUT_S = 60.0  # of either side's wait for the other
+_FLAGS = np.dtype(  # as Doorbell in kernels/steps.h
+    [("rung", "i4"), ("finished", "i4"), ("timed_out", "i4"), ("padding", "i4", (29,)), ("answered", "i4")]
+)
+
+
+class Doorbell:
+    def __init__(self, memory: CudaMemory, layout: ExpertLayout, host: Host) -> None:
+        self._memory, self._layout, self._host = memory, layout, host
+        self._address = memory.allocate_mapped(_FLAGS.itemsize)
+        self._flags = bytes_at(self._address, _FLAGS.itemsize).view(_FLAGS)
+        self.finish = Launch(HANDOFF, "finish", (1,), 1, (self._address,))  # follows a pass's last layer
+        # A launch may block until the GPU has had its answer. The caller answers, so its core stays awake.
+        self._launcher = ThreadPoolExecutor(1, "launcher")
+
+    def wired(self, split: Split, ring: int) -> Split:
+        """For a pass's MoE layer with that number, from 1."""
+        return split._replace(bell=self._address, ring=ring, timeout_ns=int(TIMEOUT_S * 1e9), **self._buffers)
+
+    def answering(self, start: Callable[[], None], steps: list[Experts]) -> Callable[[], None]:
+        """Runs the pass that `start` launches, and computes the host's part of those steps."""
+        x, ids, y = (self._buffers[name] for name in ("host_x", "host_ids", "host_y"))
+        return partial(self._run, start, self._host.calls([s._replace(x=x, ids=ids, y=y, foresight=0) for s in steps]))
+
+    def close(self) -> None:
+        self._launcher.shutdown()
+
+    @cached_property
+    def _buffers(self) -> dict[str, Any]:
+        shapes = host_buffers(MOST_SPLIT_TOKENS, self._layout.used, self._layout.matrices[0][0].shape[1])
+        return {name: self._memory.allocate_mapped(4 * math.prod(shape)) for name, shape in shapes.items()}
+
+    def _run(self, start: Callable[[], None], calls: Calls) -> None:
+        self._flags.fill(0)
+        launching = self._launcher.submit(self._launch, start)
+        try:
+            self._host.answer(calls, self._address, TIMEOUT_S)
+        finally:
+            wait([launching])
+            self._memory.stream.synchronize()
+        launching.result()
+        if self._flags["timed_out"][0]:
+            raise StrataError(f"The CPU pool did not answer the GPU within {TIMEOUT_S:g} s.")
+
+    def _launch(self, start: Callable[[], None]) -> None:
+        try:
+            start()
+        except BaseException:
+            try:
+                self._memory.stream.synchronize()  # what has been launched may still need its answers
+            finally:
+                self._flags["finished"] = 1
+            raise
