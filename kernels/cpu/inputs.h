@@ -6,10 +6,10 @@
 
 enum { JOBS_PER_THREAD = 12 };
 
-// The rows that make one job, out of `total`. A window's are few enough that the threads finish together.
+// The rows that make one job, out of `total`. Each thread gets a job, and in a window enough that they finish together.
 INLINE int band_rows(const Host *host, int total, int tokens) {
-    int rows = MAX_BAND;
-    while (tokens <= MAX_WINDOW && rows > LANE && total < rows * JOBS_PER_THREAD * pool_threads(host->pool)) rows /= 2;
+    int rows = MAX_BAND, jobs = (tokens <= MAX_WINDOW ? JOBS_PER_THREAD : 1) * pool_threads(host->pool);
+    while (rows > LANE && total < rows * jobs) rows /= 2;
     return rows;
 }
 
