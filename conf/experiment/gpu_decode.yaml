@@ -22,6 +22,6 @@ workload:
 
 arms:
   - {name: llamacpp, overrides: [engine=llamacpp]}
-  - {name: strata, overrides: [tier=static, memory.vram_cache=100%]}
-  - {name: strata-avx2, overrides: [tier=static, memory.vram_cache=100%, simd=avx2]}
-  - {name: strata-mtp, overrides: [tier=static, memory.vram_cache=100%, speculation=mtp]}
+  - {name: strata, overrides: [tier=static, memory.vram_cache=100%, lookahead=preload]}
+  - {name: strata-avx2, overrides: [tier=static, memory.vram_cache=100%, lookahead=preload, simd=avx2]}
+  - {name: strata-mtp, overrides: [tier=static, memory.vram_cache=100%, lookahead=preload, speculation=mtp]}

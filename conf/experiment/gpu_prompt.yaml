@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 prefill:
-  chunk: auto
+  chunk: 4096
 workload:
   prompt_tokens: 4096
   max_tokens: 1

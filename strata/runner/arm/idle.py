@@ -7,7 +7,7 @@ from typing import Any
 from strata.backends.shapes import has_sparse_attention
 from strata.engine.plan import Plan
 from strata.models.model import Model
-from strata.policies.lookahead import Auto, Lookahead
+from strata.policies.lookahead import Auto, Lookahead, Preload
 from strata.policies.lru import Lru
 from strata.policies.placement import Adaptive, Static
 from strata.policies.speculation import Plain, Speculation
@@ -84,6 +84,7 @@ def _beyond_replay(config: dict[str, Any], options: Options) -> list[str]:
         "speculation": options.policies.speculation.widest > 1,
         "lookahead.device": options.policies.lookahead.device != "auto",
         "Foresight's copying": wishes.guest_slots,
+        "lookahead=preload's copying": isinstance(options.policies.lookahead, Preload),
         "workload.path": config["workload"]["path"],
         "workload.prompt_tokens": config["workload"]["prompt_tokens"],
         "workload.max_tokens": config["workload"]["max_tokens"] != WorkloadConfig.max_tokens,
@@ -135,7 +136,9 @@ def _lookahead(policy: Lookahead, plan: Plan, in_use: set[Tier]) -> Iterator[tup
     decision = policy.decide(plan.tiers)
     if policy.switch == 0 and policy.stats:
         yield "STRATA_LOOKAHEAD_STATS", "STRATA_LOOKAHEAD=0 turns prediction off"
-    if policy.switch == 0 and policy.wish(plan.tiers).reason.startswith(("lookahead=always", "lookahead=foresight")):
+    if policy.switch == 0 and policy.wish(plan.tiers).reason.startswith(
+        ("lookahead=always", "lookahead=foresight", "lookahead=preload")
+    ):
         yield policy.wish(plan.tiers).reason, "STRATA_LOOKAHEAD=0 turns prediction off"
     if decision.predicts and plan.settings.device == "reference" and decision.reason.startswith(("look", "STRATA")):
         yield decision.reason, "device=reference reads nothing ahead"
@@ -143,6 +146,8 @@ def _lookahead(policy: Lookahead, plan: Plan, in_use: set[Tier]) -> Iterator[tup
         yield "lookahead.device=gpu", "there is no GPU, so the CPU pool predicts within the pass"
     if decision.guests and Tier.RAM not in in_use:
         yield "Foresight's copying", "RAM holds no expert"
+    if decision.preloads and not plan.settings.vram_cache:
+        yield "lookahead=preload's copying", "there is no VRAM cache. Set memory.vram_cache"
 
 
 def _memory(options: Options, plan: Plan, in_use: set[Tier], model: Model | None) -> Iterator[tuple[str, str]]:

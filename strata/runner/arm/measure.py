@@ -100,7 +100,7 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
         return metrics
     entries = routed_entries(totals)
     per_token = ["file_reads", "demand_reads", "prefetch_reads", "promotion_reads", "wasted_reads", "skipped"]
-    per_token += [name for name in totals if name.endswith("_ms") or name.startswith("foresight_")]
+    per_token += [name for name in totals if name.endswith("_ms") or name.startswith(("foresight_", "cache_preloads"))]
     if totals["drafts_offered"]:
         metrics["draft_acceptance"] = totals["drafts_accepted"] / totals["drafts_offered"]
     if totals["misses"]:

@@ -30,6 +30,7 @@ def factors(job: Job, metrics: dict[str, float], placement: Choice, fixed: set[s
     if not _is_fixed("lookahead", fixed, "STRATA_LOOKAHEAD", "STRATA_LOOKAHEAD_STATS"):
         found["lookahead"] = [("lookahead=none",)] * bool(metrics["file_experts"])
         found["lookahead"] += [("lookahead=foresight",)] * bool(on_gpu and in_ram)
+        found["lookahead"] += [("lookahead=preload",)] * bool(settings.vram_cache)
     if (
         in_vram
         and in_ram + metrics["file_experts"]
