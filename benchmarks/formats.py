@@ -8,8 +8,8 @@ import numpy as np
 from strata.backends.host import Host
 from strata.backends.memory import Memory, address_of
 from strata.backends.native import supported_simd
-from strata.backends.pool_rate import best_pass_s, matrix_at, random_weights
-from strata.backends.steps import Experts, Matmul
+from strata.backends.pool_rate import best_pass_s, expert_bytes_per_s, matrix_at, random_weights
+from strata.backends.steps import Matmul
 from strata.pack.formats import FORMATS, by_name
 
 WIDTH, INNER = 2560, 640  # of Flash-Next's experts
@@ -24,23 +24,11 @@ def cached_weights_per_s(host: Host, weights: int, name: str, tokens: int, optio
     return CACHED_ROWS * WIDTH / best_pass_s(host, host.calls([step]), options.seconds)
 
 
-def expert_bytes_per_s(host: Host, weights: int, name: str, tokens: int, options: argparse.Namespace) -> float:
-    """A pass reads each expert once, a few to a layer, in random order. All tokens route alike."""
+def mix_bytes_per_s(host: Host, weights: int, name: str, tokens: int, options: argparse.Namespace) -> float:
     first, last = map(by_name, name.split("/"))
-    shapes = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
-    ends = np.cumsum([0, *(shape.rows * shape.row_bytes for shape in shapes)]).tolist()
-    layers = min(1024, (options.mib << 20) // ends[-1]) // options.experts
-    count: int = layers * options.experts
-    parts = tuple(shape._replace(data=weights + count * end) for shape, end in zip(shapes, ends, strict=False))
-
-    random = np.random.default_rng(0)
-    ids = random.permutation(count).astype(np.int32).reshape(layers, 1, -1).repeat(tokens, axis=1)
-    x, y = random.standard_normal((tokens, WIDTH), np.float32), np.empty((ids[0].size, WIDTH), np.float32)
-    steps = [
-        Experts(parts, address_of(x), address_of(routed), address_of(y), tokens, count, options.experts, layer=0)
-        for routed in ids
-    ]
-    return count * int(ends[-1]) / best_pass_s(host, host.calls(steps), options.seconds)
+    parts = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
+    held = range(weights, weights + (options.mib << 20))
+    return expert_bytes_per_s(host, held, parts, options.experts, tokens, options.seconds)
 
 
 def main() -> None:
@@ -59,7 +47,7 @@ def main() -> None:
         rate, unit, size = cached_weights_per_s, "billions of weights per second", 16 << 20
         names = options.formats or [format.name for format in FORMATS.values()]
     else:
-        rate, unit, size = expert_bytes_per_s, "GB/s of experts", options.mib << 20
+        rate, unit, size = mix_bytes_per_s, "GB/s of experts", options.mib << 20
         names = options.formats or MIXES
     with closing(Memory()) as memory:
         weights = random_weights(memory, size)

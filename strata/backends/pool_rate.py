@@ -18,7 +18,7 @@ _SECONDS = 0.05
 
 def pool_bytes_per_s(threads: int, simd: str, parts: tuple[Matrix, ...]) -> float:
     """As in decode beside a GPU, which leaves the pool about one expert in each layer."""
-    size = max(_BYTES, (sum(part.rows * part.row_bytes for part in parts) >> 20) + 1 << 20)
+    size = _BYTES * -(-sum(part.rows * part.row_bytes for part in parts) // _BYTES)  # at least one expert
     with closing(Memory()) as memory, closing(Host(threads, simd)) as host:
         return expert_bytes_per_s(host, range(start := random_weights(memory, size), start + size), parts)
 
