@@ -20,7 +20,7 @@ from strata.backends.cuda.experts import (
 )
 from strata.backends.cuda.fusion import fused_launches
 from strata.backends.cuda.launches import CONVOLVE, ROWS, deltanet_launch, launches_of
-from strata.backends.cuda.modules import OPTIONS
+from strata.backends.cuda.modules import OPTIONS, Module
 from strata.backends.steps import REPACKED, Matrix
 from strata.pack.formats import FORMATS
 from strata.paths import shipped
@@ -115,10 +115,10 @@ def test_the_early_start_compiles_where_the_gpu_has_it(nvrtc):
     assert status == 0, log
 
 
-def test_every_kernel_of_a_window_awaits_its_inputs():
+def test_every_kernel_that_may_start_early_awaits_its_inputs():
     """One that did not would race only on the GPUs that start kernels early."""
     for path in shipped("kernels").glob("cuda/*.cu"):
-        if not path.name.startswith(("prompt_", "line_up")):
+        if Module(path.name).awaits_inputs:
             bodies = re.findall(r"^KERNEL .*?^}", path.read_text(), re.M | re.S)
             assert bodies and all(re.search(r"await_inputs\(\)|= product\(", body) for body in bodies), path.name
 

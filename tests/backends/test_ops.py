@@ -224,6 +224,15 @@ def test_what_a_window_fuses_has_the_bits_of_a_short_prompt(twins, settings, for
             assert len(list(fused_launches(steps))) < len(steps)
 
 
+def test_a_window_with_the_rows_of_a_prompt(twins, settings):
+    def forward(ops, w):
+        x = ops.reshape(ops.norm(*inputs(ops, w, "x"), w["weight"], 1e-6), 128)
+        return ops.activate(ops.matmul(x, w["w"])[0], "silu")
+
+    with twins({"x": normal(8, 1024), "weight": normal(1024), "w": normal(48, 128)}, {"w": "F16"}) as run:
+        assert_close(run(forward, range(8)), FP16)
+
+
 def test_lookup_reads_rows_from_the_file(twins, tmp_path):
     def row_ids(tokens, position):
         return (np.array(tokens)[:, None] * [1, 7, 31] + position) % 50

@@ -1,4 +1,4 @@
-"""From a pass's steps to its launches: a chain, with a fork for each MoE layer. schedule.py runs them."""
+"""From a pass's steps to its launches: a chain, with a fork for each MoE layer. branches.py orders them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain

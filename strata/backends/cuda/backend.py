@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strata.backends.cuda.arrangement import Fork, arrange, every_launch
+from strata.backends.cuda.branches import Item, Work
 from strata.backends.cuda.cache import Cache, allocate_caches
 from strata.backends.cuda.compiler import Kernel, compile_together
 from strata.backends.cuda.crossing import Crossing, crossing, share_at
@@ -19,7 +20,7 @@ from strata.backends.cuda.launches import ROWS, Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
 from strata.backends.cuda.repacking import is_repacked
 from strata.backends.cuda.ring import Ring
-from strata.backends.cuda.schedule import Item, Schedule, Work, compiled
+from strata.backends.cuda.schedule import Schedule, compiled
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.tables import SlotTables
 from strata.backends.cuda.tiling import WARP, blocks

@@ -51,7 +51,10 @@ class Kernel:
         self._kernel(self._launch.grid, (self._launch.threads,), self._arguments)
 
     def start_early(self) -> None:
-        launch_early(self._kernel, self._launch.grid, self._launch.threads, self._arguments)
+        if self._launch.module.awaits_inputs:
+            launch_early(self._kernel, self._launch.grid, self._launch.threads, self._arguments)
+        else:
+            self()
 
 
 def compile_together(launches: Iterable[Launch]) -> None:

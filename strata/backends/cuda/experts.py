@@ -57,7 +57,7 @@ Each = TypeVar("Each")  # a Launch, or what has been compiled from it
 
 
 class ExpertLaunches(NamedTuple, Generic[Each]):
-    """Each list is in order, and empty if the layer has no use for it. schedule.py arranges them."""
+    """Each list is in order, and empty if the layer has no use for it. branches.py orders them."""
 
     dispatch: list[Each]
     ring: list[Each]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from strata.backends.cuda.launches import Launch, deltanet_launch, launches_of, matmul_launch, norm_launch
 from strata.backends.cuda.tiling import WARP, Tiling, blocks
+from strata.backends.shapes import PROMPT_TOKENS
 from strata.backends.steps import Activate, Add, Convolve, DeltaNet, Matmul, Merge, Norm, Spread, Step
 
 _LONGEST = 4
@@ -23,6 +24,8 @@ def fused_launches(steps: Sequence[Step]) -> Iterator[Launch]:
 def _leading(steps: Sequence[Step]) -> tuple[int, list[Launch]]:
     """How many of the first steps go together, and their launches."""
     match steps:
+        case [Matmul() as product, *_] if product.tokens >= PROMPT_TOKENS:  # tensor cores take nothing on
+            pass
         case [Spread() as spread, Norm() as norm, *_] if _norms(
             norm, spread.y, spread.tokens * spread.streams, spread.width
         ):

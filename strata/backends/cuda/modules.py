@@ -16,6 +16,11 @@ class Module(NamedTuple):
     file: str
     macros: tuple[tuple[str, object], ...] = ()
 
+    @property
+    def awaits_inputs(self) -> bool:
+        """Whether its kernels may start early. A window can have the rows for a prompt's kernel, too."""
+        return not self.file.startswith(("prompt_", "line_up"))
+
     def source(self) -> str:
         """With its headers written out, so that the text alone keys CuPy's cache of compiled code."""
         defines = "".join(f"#define {name} {value}\n" for name, value in self.macros)

@@ -1,0 +1,99 @@
+"""The order of a pass's kernels. It is one chain, which branches in each MoE layer:
+
+    main   ─┬─ dispatch ─┬───────────────────┬─ their gate, up ─┬─ their down ─┬─ combine ─ … ─ dispatch
+    link    │            ├─ gather gate, up ─┴─ gather down ────┴──────────────│─ gather for the next layer
+    aside   └─ predict ──┴─ ring ─ foresee ─ experts in VRAM ─ shared ─ collect┘
+
+The link keeps PCIe busy from one layer into the next, where only the experts in VRAM and `foresee` wait for it.
+With nothing to gather, the experts in VRAM are on the main branch, and with no host, the shared expert starts first.
+No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol, Self, runtime_checkable
+
+from strata.backends.cuda.arrangement import Fork
+from strata.backends.cuda.ring import Mark, Queue
+
+Work = Callable[[], None]
+Item = Work | Fork[Work]
+
+
+class LaunchQueue(Queue, Protocol):
+    @property
+    def stream(self) -> AbstractContextManager[object]:
+        """Within it, work goes to this queue."""
+
+
+@runtime_checkable
+class Early(Protocol):
+    def start_early(self) -> None:
+        """In place of a call, and only right after another kernel."""
+
+
+class _Branch:
+    def __init__(self, queue: LaunchQueue) -> None:
+        self._queue, self.mark = queue, queue.mark
+        self._early = False  # whether a kernel that follows a kernel starts early
+        self._follows_kernel = False
+        self._busy = False  # with work that the main branch has not waited for
+
+    def begin(self, early: bool) -> None:
+        self._early, self._follows_kernel, self._busy = early, False, False
+
+    def add(self, work: list[Work], *after: Mark) -> Self:
+        for mark in after if work else ():
+            self._wait(mark)
+        with self._queue.stream:
+            for item in work:
+                if self._follows_kernel and isinstance(item, Early):
+                    item.start_early()
+                else:
+                    item()
+                self._busy, self._follows_kernel = True, self._early and isinstance(item, Early)
+        return self
+
+    def pending(self) -> list[Mark]:
+        return [self.mark()] if self._busy else []
+
+    def join(self, other: Self) -> None:
+        for mark in other.pending():
+            self._wait(mark)
+        other._busy = False
+
+    def _wait(self, mark: Mark) -> None:
+        self._queue.wait(mark)
+        self._follows_kernel = False
+
+
+class Branches:
+    def __init__(self, main: LaunchQueue, aside: LaunchQueue, link: LaunchQueue) -> None:
+        self._branches = self._main, _, self._link = [*map(_Branch, (main, aside, link))]
+
+    def run(self, items: Iterable[Item], early: bool = False) -> None:
+        for branch in self._branches:
+            branch.begin(early)
+        for item in items:
+            if isinstance(item, Fork):
+                self._fork(item)
+            else:
+                self._main.add([item])
+        self._main.join(self._link)
+
+    def _fork(self, fork: Fork[Work]) -> None:
+        (main, aside, link), routed = self._branches, fork.routed
+        started, copied = main.mark(), link.pending()
+        dispatched = main.add(routed.dispatch).mark()
+        half_gathered = link.add(routed.gather[:1], dispatched).mark()
+        main.add([] if routed.gather else routed.resident, *copied)  # a graph's first child follows soonest
+
+        aside.add(fork.predict if routed.ring else fork.predict + fork.shared, started)
+        aside.add(routed.ring, dispatched)
+        foreseen = [aside.add(routed.foresee, dispatched, *copied).mark()] if routed.foresee else []
+        gathered = link.add(routed.gather[1:], *foreseen).mark()
+        link.add(routed.gather_ahead, *([] if routed.gather else foreseen))
+        main.add(routed.gathered[:1], half_gathered).add(routed.gathered[1:], gathered)
+        aside.add(routed.resident if routed.gather else [], *copied)
+        aside.add(fork.shared + routed.collect if routed.ring else [])
+        main.join(aside)
