@@ -81,7 +81,7 @@ def fence_buffers(short_by=0):
 
     Memory.allocate_ram = Memory.allocate_mapped = Memory.allocate_vram = allocate
     Memory.close = free
-    Workspace.take = lambda self, rows, width: Buffer(self._allocate(4 * rows * width - short_by), rows, width)
+    Workspace.take = lambda self, rows, width, **_: Buffer(self._allocate(4 * rows * width - short_by), rows, width)
 
 
 def exercise(path, seed, simd):
