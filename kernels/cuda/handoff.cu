@@ -45,15 +45,21 @@ INLINE int64_t now_ns() {
     return now;
 }
 
+// Later loads see what the host wrote before this value. A fence would also wait for the gathers in flight.
+INLINE int acquire(const volatile int32_t *flag) {
+    int value;
+    asm volatile("ld.acquire.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
 // Waits for the host's answer and copies its rows into y. After one time-out, no layer waits again.
 KERNEL collect(Experts s, Split split) {
     await_inputs();
     if (!split.task_counts[RUNG]) return;
     if (threadIdx.x == 0) {
         int64_t deadline = now_ns() + split.timeout_ns;
-        while (split.bell->answered != split.ring && !split.bell->timed_out)
+        while (acquire(&split.bell->answered) != split.ring && !split.bell->timed_out)
             if (now_ns() > deadline) split.bell->timed_out = 1;
-        __threadfence_system();
     }
     __syncthreads();
     int quads = s.parts[DOWN].rows / 4;

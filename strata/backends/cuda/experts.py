@@ -17,7 +17,7 @@ TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE, _AHEAD = _LISTS = range(3)
 _PIECES = 1, 2  # as in kernels/cuda/handoff.cu
 _LEAST_DISPATCHERS, _COLLECT_BLOCKS = 256, 16
-_GATHER_BLOCKS, _AHEAD_BLOCKS = 48, 24  # copies for the next layer run beside dense kernels, which a full link slows
+_GATHER_BLOCKS, _AHEAD_BLOCKS = 48, 20  # copies for the next layer run beside dense kernels, which a full link slows
 
 
 class TaskList(NamedTuple):
