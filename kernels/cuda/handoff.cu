@@ -2,16 +2,12 @@
 #include "split.cuh"
 #include "warp.cuh"
 
-enum Pieces { GATE_AND_UP = 1, DOWN_PART = 2 };  // of a slot
-
 // By the whole grid, from pinned RAM. Its size sets the loads in flight: past what fills PCIe, they only delay other traffic.
-KERNEL gather(TaskList list, int64_t slot_bytes, int64_t pieces) {
+KERNEL gather(TaskList list, int64_t slot_bytes) {
     await_inputs();
-    for (int index = 0, count = *list.count; index < count; index++) {
+    for (int index = 0, count = *list.count, words = slot_bytes / sizeof(uint4); index < count; index++) {
         Task task = list.tasks[index];
-        int middle = (task.parts[DOWN] - task.landing) / sizeof(uint4) / WARP * WARP;
-        int first = pieces & GATE_AND_UP ? 0 : middle, end = pieces & DOWN_PART ? slot_bytes / sizeof(uint4) : middle;
-        for (int i = first + blockIdx.x * blockDim.x + threadIdx.x; i < end; i += gridDim.x * blockDim.x)
+        for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x)
             ((uint4 *)task.landing)[i] = __ldcv((const uint4 *)task.pinned + i);
     }
 }
