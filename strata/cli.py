@@ -16,13 +16,13 @@ examples:
   MLFLOW_DISABLE_TELEMETRY=true mlflow ui --backend-store-uri sqlite:///runs/mlflow.db
 
 groups (group=option picks a file of settings; the first is the default):
-  pack=granite|flash_next|synthetic           the model
-  workload=languages|briefs|prefectures       the prompts
-  tier=adaptive|static|lru|follow|optimal     how experts move between VRAM, RAM and the file
-  lookahead=auto|always|none|foresight|preload     whether to predict the next layer's experts and read ahead
-  speculation=none|lookup|mtp                 who drafts tokens for the model to check
-  engine=strata|replay|llamacpp               what runs: strata, a saved trace, or llama.cpp
-  +experiment=ram_adapt|lookahead|tune        a ready-made study; beside llama.cpp, with engine.bin=<folder>:
+  pack=granite|flash_next|synthetic             the model
+  workload=languages|briefs|prefectures         the prompts
+  tier=adaptive|static|lru|follow|optimal       how experts move between VRAM, RAM and the file
+  lookahead=auto|always|none|foresight|preload  whether to predict the next layer's experts and read ahead
+  speculation=none|lookup|mtp                   who drafts tokens for the model to check
+  engine=strata|replay|llamacpp                 what runs: strata, a saved trace, or llama.cpp
+  +experiment=ram_adapt|lookahead|tune          a ready-made study; beside llama.cpp, with engine.bin=<folder>:
   +experiment=cpu_decode|cpu_prompt|cpu_capped|gpu_decode|gpu_prompt|gpu_capped|gpu_resident
   hydra/launcher=basic|ray|submitit_slurm|submitit_local     where the rounds run
 
