@@ -2,12 +2,16 @@
 #include "split.cuh"
 #include "warp.cuh"
 
+enum Pieces { GATE_AND_UP = 1, DOWN_PART = 2 };  // of a slot
+
 // By the whole grid, from pinned RAM. Its size sets the loads in flight: past what fills PCIe, they only delay other traffic.
-KERNEL gather(TaskList list, int64_t slot_bytes) {
+KERNEL gather(TaskList list, int64_t slot_bytes, int64_t pieces) {
     await_inputs();
-    for (int index = 0, count = *list.count, words = slot_bytes / sizeof(uint4); index < count; index++) {
+    for (int index = 0, count = *list.count; index < count; index++) {
         Task task = list.tasks[index];
-        for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x)
+        int middle = (task.parts[DOWN] - task.landing) / sizeof(uint4) / WARP * WARP;
+        int first = pieces & GATE_AND_UP ? 0 : middle, end = pieces & DOWN_PART ? slot_bytes / sizeof(uint4) : middle;
+        for (int i = first + blockIdx.x * blockDim.x + threadIdx.x; i < end; i += gridDim.x * blockDim.x)
             ((uint4 *)task.landing)[i] = __ldcv((const uint4 *)task.pinned + i);
     }
 }
@@ -41,21 +45,15 @@ INLINE int64_t now_ns() {
     return now;
 }
 
-// Later loads see what the host wrote before this value. A fence would also wait for the gathers in flight.
-INLINE int acquire(const volatile int32_t *flag) {
-    int value;
-    asm volatile("ld.acquire.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-    return value;
-}
-
 // Waits for the host's answer and copies its rows into y. After one time-out, no layer waits again.
 KERNEL collect(Experts s, Split split) {
     await_inputs();
     if (!split.task_counts[RUNG]) return;
     if (threadIdx.x == 0) {
         int64_t deadline = now_ns() + split.timeout_ns;
-        while (acquire(&split.bell->answered) != split.ring && !split.bell->timed_out)
+        while (split.bell->answered != split.ring && !split.bell->timed_out)
             if (now_ns() > deadline) split.bell->timed_out = 1;
+        __threadfence_system();
     }
     __syncthreads();
     int quads = s.parts[DOWN].rows / 4;

@@ -3,6 +3,9 @@
 #include "multiply.cuh"
 #include "values.cuh"
 
+// With one token, the compiler may take the registers to have all of a row's loads in flight.
+constexpr int LEAST_BLOCKS = TILE == 1;
+
 INLINE int token_of_block() { return blockIdx.y * TILE; }
 INLINE bool has_result(const Matmul &s) { return leads_team() && token_of_lane() < min(TILE, (int)s.tokens - token_of_block()); }
 
@@ -16,7 +19,7 @@ INLINE float product(const Matmul &s, const Rows &rows) {
 
 #ifndef MERGES
 // Grid: (the bands of rows of one matrix after another, tiles of tokens). If an output is the x of `then`, it does that too.
-KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s, Activate then) {
+KERNEL __launch_bounds__(WARPS * WARP, LEAST_BLOCKS) matmul(Matmul s, Activate then) {
     Band band(s, WARPS / TEAM * ROWS);
     int first_row = band.row + row_of_team(), row = first_row + row_of_lane();
     float sum = product(s, Rows(band.m.data, band.m, first_row));
@@ -27,7 +30,7 @@ KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s, Activate then) {
 }
 #else
 // Grid: (the merged row, a value for each team; tiles of tokens). A team has that value's logit in every stream.
-KERNEL __launch_bounds__(WARPS * WARP) matmul_and_merge(Matmul s, Merge then) {
+KERNEL __launch_bounds__(WARPS * WARP, LEAST_BLOCKS) matmul_and_merge(Matmul s, Merge then) {
     int value = blockIdx.x * (WARPS / TEAM) + warp_id() / TEAM, token = token_of_block() + token_of_lane();
     float logit = product(s, Rows(s.weights[0].data, s.weights[0], value, then.width));
     bool mine = has_result(s) && value < then.width;

@@ -1,7 +1,7 @@
 """The order of a pass's kernels. It is one chain, which branches in each MoE layer:
 
-    main   ─┬─ dispatch ─┬──────────┬─ gathered experts ──────────────────────┬─ combine ─ … ─ dispatch
-    link    │            ├─ gather ─┴─────────────────────────────────────────│─ gather for the next layer
+    main   ─┬─ dispatch ─┬───────────────────┬─ their gate, up ─┬─ their down ─┬─ combine ─ … ─ dispatch
+    link    │            ├─ gather gate, up ─┴─ gather down ────┴──────────────│─ gather for the next layer
     aside   └─ predict ──┴─ ring ─ foresee ─ experts in VRAM ─ shared ─ collect┘
 
 The link keeps PCIe busy from one layer into the next, where only the experts in VRAM and `foresee` wait for it.
@@ -85,13 +85,15 @@ class Branches:
         (main, aside, link), routed = self._branches, fork.routed
         started, copied = main.mark(), link.pending()
         dispatched = main.add(routed.dispatch).mark()
-        gathered = link.add(routed.gather, dispatched).mark()
+        half_gathered = link.add(routed.gather[:1], dispatched).mark()
         main.add([] if routed.gather else routed.resident, *copied)  # a graph's first child follows soonest
-        main.add(routed.gathered, gathered)
 
         aside.add(fork.predict if routed.ring else fork.predict + fork.shared, started)
         aside.add(routed.ring, dispatched)
-        link.add(routed.gather_ahead, aside.add(routed.foresee, dispatched, *copied).mark())
+        foreseen = [aside.add(routed.foresee, dispatched, *copied).mark()] if routed.foresee else []
+        gathered = link.add(routed.gather[1:], *foreseen).mark()
+        link.add(routed.gather_ahead, *([] if routed.gather else foreseen))
+        main.add(routed.gathered[:1], half_gathered).add(routed.gathered[1:], gathered)
         aside.add(routed.resident if routed.gather else [], *copied)
         aside.add(fork.shared + routed.collect if routed.ring else [])
         main.join(aside)

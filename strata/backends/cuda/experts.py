@@ -15,8 +15,9 @@ from strata.backends.steps import Experts, Matrix, Route
 DISPATCH, HANDOFF, FORESEE, LINE_UP = map(Module, ("dispatch.cu", "handoff.cu", "foresee.cu", "line_up.cu"))
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE, _AHEAD = _LISTS = range(3)
+_PIECES = 1, 2  # as in kernels/cuda/handoff.cu
 _LEAST_DISPATCHERS, _COLLECT_BLOCKS = 256, 16
-_GATHER_BLOCKS, _AHEAD_BLOCKS = 48, 20  # copies for the next layer run beside dense kernels, which a full link slows
+_GATHER_BLOCKS, _AHEAD_BLOCKS = 48, 24  # copies for the next layer run beside dense kernels, which a full link slows
 
 
 class TaskList(NamedTuple):
@@ -61,8 +62,8 @@ class ExpertLaunches(NamedTuple, Generic[Each]):
     dispatch: list[Each]
     ring: list[Each]
     resident: list[Each]
-    gather: list[Each]
-    gathered: list[Each]
+    gather: list[Each]  # gate and up, and then down
+    gathered: list[Each]  # the same two
     collect: list[Each]  # the wait for the host
     foresee: list[Each]  # lists the copies for the next layer
     gather_ahead: list[Each]
@@ -96,14 +97,14 @@ def expert_launches(
     def tasks(which: int) -> TaskList:
         return TaskList(split.tasks + which * step.experts * TASK_BYTES, split.task_counts + 4 * which)
 
-    def gather(which: int, blocks: int, cache: Cache) -> Launch:
-        return Launch(HANDOFF, "gather", (blocks,), THREADS, (tasks(which), cache.slot_bytes))
+    def gather(which: int, blocks: int, cache: Cache, pieces: int) -> Launch:
+        return Launch(HANDOFF, "gather", (blocks,), THREADS, (tasks(which), cache.slot_bytes, pieces))
 
     launches = ExpertLaunches[Launch]([], [], [], [], [], [], [], [])
     launches.dispatch.append(Launch(DISPATCH, "dispatch", (1,), threads, (step, split, route, routes)))
     launches.resident.extend(_compute(step, split, tasks(_IN_VRAM), most, 2))
     if split.staging_slots:
-        launches.gather.append(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache))
+        launches.gather.extend(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache, piece) for piece in _PIECES)
         launches.gathered.extend(_compute(step, split, tasks(_OVER_PCIE), min(most, split.staging_slots), 2))
     if split.bell:
         movers = min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))  # one load each, over PCIe
@@ -112,7 +113,7 @@ def expert_launches(
     if ahead and (step.foresight or split.preloads):
         kernel = "invite" if step.foresight else "preload"
         launches.foresee.append(Launch(FORESEE, kernel, (1,), threads, (step, split, ahead)))
-        launches.gather_ahead.append(gather(_AHEAD, _AHEAD_BLOCKS, split.next_cache))
+        launches.gather_ahead.append(gather(_AHEAD, _AHEAD_BLOCKS, split.next_cache, sum(_PIECES)))
     return launches
 
 
