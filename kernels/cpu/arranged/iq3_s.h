@@ -49,7 +49,7 @@ INLINE Raw either_at(const Bytes *tables, Raw indices, __mmask64 second) {
 }
 
 INLINE Words fronts_at(Raw low, __mmask64 ninth) {
-    __mmask64 seventh = _mm512_movepi8_mask(low + low), eighth = _mm512_movepi8_mask(low);
+    __mmask64 seventh = _mm512_movepi8_mask((Raw)((Words)low << 1)), eighth = _mm512_movepi8_mask(low);
     Raw found[2];
     for (int i = 0; i < 2; i++) found[i] = _mm512_mask_blend_epi8(eighth, either_at(fronts + 4 * i, low, seventh), either_at(fronts + 4 * i + 2, low, seventh));
     return (Words)_mm512_mask_blend_epi8(ninth, found[0], found[1]);
