@@ -117,11 +117,15 @@ def test_a_process_starts_cold_and_its_reads_from_the_disk_are_counted(tmp_path)
     if subprocess.check_output(["stat", "-fc%T", tmp_path], text=True).strip() == "tmpfs":
         pytest.skip("the temporary folder is in memory")
     model, conditions = tmp_path / "model.gguf", {}
-    model.write_bytes(os.urandom(32 << 20))
-    assert cached_bytes([model]) == 32 << 20
-    for cold in (True, False):
-        with watching(job_for(model_path=str(model)), cold) as conditions[cold]:
-            subprocess.run(["cat", model], stdout=subprocess.DEVNULL, check=True)
+    for _ in range(5):  # a kernel that reclaims ahead of need may drop cached pages at any moment
+        model.write_bytes(os.urandom(32 << 20))
+        written = cached_bytes([model])
+        for cold in (True, False):
+            with watching(job_for(model_path=str(model)), cold) as conditions[cold]:
+                subprocess.run(["cat", model], stdout=subprocess.DEVNULL, check=True)
+        if written == cached_bytes([model]) == 32 << 20 and conditions[False]["disk_read_mib"] < 1:
+            break
+    assert written == 32 << 20
     assert (conditions[True]["cached_mib"], conditions[False]["cached_mib"]) == (0, 32)
     assert conditions[False]["disk_read_mib"] < 1 < 32 <= conditions[True]["disk_read_mib"]
 
