@@ -60,8 +60,8 @@ def prompt_limit(job: Job, metrics: dict[str, float]) -> tuple[float | None, str
     model = model_of(Pack(Path(job.model_path)))
     layout = model.experts
     if job.settings.device == "cuda":
-        if not (size := (metrics["ram_experts"] + metrics["file_experts"]) * layout.expert_bytes.mean()):
-            return None, "compute-bound"
+        if not (size := metrics.get("streamed_experts_per_prompt", 0) * layout.expert_bytes.mean()):
+            return None, "no expert is streamed"
         tokens, pcie = sum(map(len, job.prompts.values())) / len(job.prompts), gpu_bytes_per_s()[1]
         return tokens * pcie / size, f"PCIe {size / 1e9:,.1f} GB a prompt at {pcie / 1e9:,.1f} GB/s"
     # The output matrix meets a prompt's last token alone.

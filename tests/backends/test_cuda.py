@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
 from strata.backends.cuda.crossing import Crossing, crossing
+from strata.backends.cuda.ring import RingShape
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
@@ -198,7 +199,10 @@ def small_ring(monkeypatch):
     ("vram", "ram", "variant"),
     [("20%", "100%", ""), ("20%", "40%", ""), ("0", "0", ""), ("20%", "40%", "pageable"), ("20%", "40%", "mmap")],
 )
-def test_streaming_changes_no_bit(wide_file, small_ring, monkeypatch, vram, ram, variant):
+@pytest.mark.parametrize("ring", ["part of a layer", "a whole layer"])
+def test_streaming_changes_no_bit(wide_file, request, monkeypatch, vram, ram, variant, ring):
+    if ring == "part of a layer":
+        request.getfixturevalue("small_ring")
     settings = replace(CUDA, pcie_share=1.0, chunk=640, file_io="mmap" if variant == "mmap" else "direct")
     lengths, ids = (640, 12, 100, 639, 700), random_ids(700)
     with open_engine(wide_file, settings) as engine:
@@ -211,16 +215,20 @@ def test_streaming_changes_no_bit(wide_file, small_ring, monkeypatch, vram, ram,
         assert engine.counters()["cpu_expert_ms"] == 0
 
 
-@pytest.mark.parametrize(("length", "way"), [(20, Crossing.SPLIT), (256, Crossing.ROUTED), (640, Crossing.ALL)])
-def test_what_crosses_follows_the_prompts_length(wide_file, length, way):
+@pytest.mark.parametrize(("length", "way"), [(20, Crossing.SPLIT), (256, Crossing.ROUTED), (640, Crossing.AHEAD)])
+def test_what_crosses_follows_the_prompts_length(wide_file, small_ring, length, way):
     with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=0.35), "20%", "40%") as engine:
         assert crossing(engine.store.layout, length, 0.35) is way
         [output] = engine.prefill_chunks([7] * length)  # which few experts serve
         outside, routed = engine.store.vram == 0, np.zeros(engine.store.vram.shape, bool)
         np.put_along_axis(routed, output.routed.reshape(len(routed), -1), True, axis=1)
-        counters = engine.counters()
-    assert (outside & routed).sum() < outside.sum()
-    crossed = {Crossing.SPLIT: 0, Crossing.ROUTED: (outside & routed).sum(), Crossing.ALL: outside.sum()}
+        counters, ahead = engine.counters(), np.zeros_like(routed)
+        for layer, size in enumerate(engine.store.layout.slot_bytes):
+            by_address = sorted(np.flatnonzero(outside[layer]), key=lambda id: engine.store.ram[layer, id] or np.inf)
+            ahead[layer, by_address[: RingShape.of(engine.store.layout, 640).slots(size)]] = True
+    crossed = {Crossing.SPLIT: 0, Crossing.ROUTED: (outside & routed).sum()}
+    crossed[Crossing.AHEAD] = (outside & routed | ahead).sum()
+    assert crossed[Crossing.ROUTED] < crossed[Crossing.AHEAD] < outside.sum()
     assert counters["streamed_experts"] == crossed[way]
     assert (counters["pcie_entries"] > 0) == (counters["cpu_expert_ms"] > 0) == (way is Crossing.SPLIT)
 

@@ -144,7 +144,7 @@ def test_a_read_error_is_raised_and_the_next_pass_works(mixed_file, tmp_path):
 def test_a_longer_chunk_never_leans_more_on_the_cpu(share, experts, used):
     layout, widths = mock.Mock(experts=experts, used=used), [1, 8, 9, 30, 100, 255, 256, 2000, 32768]
     ways = [crossing(layout, tokens, share).value for tokens in widths]
-    assert ways == sorted(ways) and ways[1] == Crossing.SPLIT.value < ways[6] and ways[-1] == Crossing.ALL.value
+    assert ways == sorted(ways) and ways[1] == Crossing.SPLIT.value < ways[6] and ways[-1] == Crossing.AHEAD.value
     assert all(a <= b + 1e-12 <= 1 + 2e-12 for a, b in pairwise(share_at(layout, tokens, share) for tokens in widths))
 
 

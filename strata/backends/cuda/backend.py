@@ -128,7 +128,7 @@ class CudaBackend(RecordingBackend):
 
         way, streamed = crossing(self._store.layout, width, self._pcie_share), None
         if tiered and self._ring and way is not Crossing.SPLIT:
-            streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, way is Crossing.ALL)
+            streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, way is Crossing.AHEAD)
         with_host = not streamed and any(self._ring or step.ahead.router.data for step in tiered)
         splits = {step.layer: self._with_misses(split, step, ring) for ring, step in enumerate(tiered, 1) if with_host}
         if with_host:

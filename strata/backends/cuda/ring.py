@@ -52,6 +52,9 @@ class RingShape(NamedTuple):
         wanted = min(max(chunk // _TOKENS_PER_SEGMENT, SEGMENTS), _MOST_GROWTH * SEGMENTS)
         return RingShape(min(max(-(-layout.experts // batch), 2), wanted), batch * slot)
 
+    def slots(self, slot_bytes: int) -> int:
+        return self.segments * (self.segment_bytes // slot_bytes)
+
     @property
     def vram_bytes(self) -> int:
         return self.segments * self.segment_bytes

@@ -1,8 +1,8 @@
 """A prompt chunk in which the GPU computes every expert, those outside VRAM as they come through the ring."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +10,27 @@ from numpy.typing import NDArray
 from strata.backends.cuda.compiler import Kernel
 from strata.backends.cuda.experts import Split, line_up_launch, listed_launches
 from strata.backends.cuda.memory import CudaMemory
-from strata.backends.cuda.ring import Ring
+from strata.backends.cuda.ring import Ring, RingShape
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore
 from strata.backends.steps import Experts
 from strata.backends.workspace import Workspace
-
-_LAYERS_AHEAD = 2  # more than the ring holds. Listing them all at once would keep the GPU waiting.
 
 
 class StreamedPass:
     def __init__(
         self, store: ExpertStore, memory: CudaMemory, ring: Ring, mapped: Workspace, steps: list[Experts], ahead: bool
     ) -> None:
-        """With `ahead`, every expert crosses. Otherwise each layer waits to see which of them are routed."""
-        self._store, self._memory, self._ring, self._ahead = store, memory, ring, ahead
-        self._unloaded: Iterator[int] = iter(())
-        self._layers = [step.layer for step in steps]
+        """With `ahead`, a ringful of each layer crosses before its routing is known. The rest cross only if routed."""
+        self._store, self._memory, self._ring = store, memory, ring
+        self._ahead = RingShape.of(store.layout, steps[0].tokens) if ahead else RingShape(0, 0)
+        self._first, self._next = steps[0].layer, dict(pairwise(step.layer for step in steps))
         experts, entries = store.layout.experts, steps[0].tokens * steps[0].used
-        places, ids = mapped.take(store.layout.layers, 4 * experts), mapped.take(1 if ahead else entries, 1)
-        # As Place in kernels/cuda/line_up.cu.
+        places, ids = mapped.take(store.layout.layers, 4 * experts), mapped.take(entries, 1)
+        # As Place in kernels/cuda/line_up.cu: those in VRAM, then those that cross, and then the others.
         self._places = bytes_at(places.address, places.nbytes).view(np.int64).reshape(-1, experts, 2)
         self._ids = bytes_at(ids.address, ids.nbytes).view(np.int32)
-        self._counts: dict[int, tuple[int, int]] = {}  # by layer: the experts in VRAM, and those in the ring
+        self._resident = self._listed = 0  # of the places of the layer whose turn is next
 
     def layer(self, step: Experts, split: Split) -> Callable[[], None]:
         """The work of one of the steps."""
@@ -43,39 +41,48 @@ class StreamedPass:
 
     def run(self, start: Callable[[], None]) -> None:
         try:
-            self._unloaded = iter(self._layers if self._ahead else ())
-            self._load_whole(_LAYERS_AHEAD)
+            self._open(self._first)
             start()
         finally:
             self._ring.settle()
 
-    def _load_whole(self, layers: int) -> None:
-        for layer in islice(self._unloaded, layers):
-            self._load(layer, np.ones(self._store.layout.experts, bool))
-
-    def _load(self, layer: int, wanted: NDArray[np.bool_]) -> None:
-        """Lists the experts in VRAM, then those that cross, as they lie in the file or in RAM, and then the others."""
-        vram, ram = self._store.vram[layer].view(np.int64), self._store.ram[layer].view(np.int64)
-        resident, crossing = np.flatnonzero(wanted & (vram != 0)), np.flatnonzero(wanted & (vram == 0))
-        crossing = crossing[ram[crossing].argsort(kind="stable")]
-        ids, slots = self._places[layer].T
-        ids[:] = np.concatenate([resident, crossing, np.flatnonzero(~wanted)])
+    def _open(self, layer: int) -> None:
+        vram, (ids, slots) = self._store.vram[layer], self._places[layer].T
+        ids[:] = likeliest_first(vram, self._store.ram[layer])
         slots[:] = vram[ids]
-        pins = self._memory.pins_of(ram[crossing])
-        slots[resident.size :][: crossing.size] = self._ring.load(layer * vram.size + crossing, pins)
-        self._counts[layer] = resident.size, crossing.size
+        self._resident = self._listed = int(np.count_nonzero(vram))
+        self._send(layer, self._ahead.slots(int(self._store.layout.slot_bytes[layer])))
+
+    def _send(self, layer: int, most: int) -> None:
+        """Starts the next places' experts on their way."""
+        ids, slots = self._places[layer, self._listed : self._listed + most].T
+        pins = self._memory.pins_of(self._store.ram[layer, ids].view(np.int64))
+        slots[:] = self._ring.load(layer * self._store.layout.experts + ids, pins)
+        self._listed += len(ids)
+
+    def _send_routed(self, step: Experts) -> None:
+        self._memory.kernels.copy(address_of(self._ids), step.ids, self._ids.nbytes)
+        self._memory.stream.synchronize()
+        ids = self._places[step.layer, self._listed :, 0]
+        routed = np.bincount(self._ids, minlength=step.experts)[ids] > 0
+        ids[:] = np.concatenate([ids[routed], ids[~routed]])
+        self._send(step.layer, int(routed.sum()))
 
     def _compute(self, step: Experts, split: Split, line_up: Callable[[], None]) -> None:
-        if not self._ahead:
-            self._memory.kernels.copy(address_of(self._ids), step.ids, self._ids.nbytes)
-            self._memory.stream.synchronize()
-            self._load(step.layer, np.bincount(self._ids, minlength=step.experts) > 0)
-        self._load_whole(1)
+        if self._listed < step.experts:
+            self._send_routed(step)
         line_up()
-        first, crossing = self._counts[step.layer]
+        first, crossing = self._resident, self._listed - self._resident
         for launch in listed_launches(step, split, 0, first) if first else ():
             Kernel(launch)()
+        if step.layer in self._next:
+            self._open(self._next[step.layer])
         for count in self._ring.arrivals(crossing):
             for launch in listed_launches(step, split, first, count):
                 Kernel(launch)()
             first += count
+
+
+def likeliest_first(vram: NDArray[np.uint64], ram: NDArray[np.uint64]) -> NDArray[np.intp]:
+    """A layer's experts by tier. The fill lays RAM out from hot to cold, and neighbours there cross in one copy."""
+    return np.lexsort((ram, ram == 0, vram == 0))

@@ -30,12 +30,13 @@ class Reading:
     counters: dict[str, float]  # over decode
     file_reads: list[float] = field(default_factory=list)  # so far, at each token
     reused_tokens: int = 0  # of the prompt, from the prompt cache
+    streamed_experts: float = 0  # that crossed PCIe for the prompt
 
 
 def measure(engine: Engine, tokens: Iterator[int], prompt_tokens: int, on_token: Callable[[int], None]) -> Reading:
     """The clock runs only inside the engine, so a slow terminal costs an arm nothing."""
     output_ids: list[int] = []
-    seconds, progress = [], []
+    seconds, progress, at_first = [], [], engine.counters()
     start = time.perf_counter()
     for token in tokens:
         seconds.append(time.perf_counter() - start)
@@ -50,7 +51,8 @@ def measure(engine: Engine, tokens: Iterator[int], prompt_tokens: int, on_token:
     _, window, yields = np.unique([each["windows"] for each in progress[1:]], return_inverse=True, return_counts=True)
     token_s = (np.bincount(window, seconds[1:]) / yields)[window].tolist()
     reads = [each["file_reads"] for each in progress]
-    return Reading(prompt_tokens, output_ids, seconds[0], token_s, counters, reads, engine.reused)
+    streamed = before.get("streamed_experts", 0) - at_first.get("streamed_experts", 0)
+    return Reading(prompt_tokens, output_ids, seconds[0], token_s, counters, reads, engine.reused, streamed)
 
 
 def totals_of(readings: list[Reading]) -> dict[str, float]:
@@ -96,6 +98,8 @@ def metrics_of(readings: list[Reading]) -> dict[str, float]:
         "prompt_cache_hits": sum(reading.reused_tokens > 0 for reading in readings),
         "prompt_cache_tokens": sum(reading.reused_tokens for reading in readings),
     }
+    if streamed := sum(reading.streamed_experts for reading in readings):
+        metrics["streamed_experts_per_prompt"] = streamed / len(readings)
     if not token_s:
         return metrics
     entries = routed_entries(totals)
