@@ -10,12 +10,35 @@ typedef struct {
     f32x8 *sums;  // [TILE, MAX_BAND]
 } Panel;
 
+#if LANES == 16
+// Loads bound a single row. With 32 registers, two rows can share those of the inputs.
+INLINE void multiply_two_rows(const ReadyGroup *ready, int groups, int bits, int zero, const Input *x, int tokens, f32x8 *sums) {
+    Floats lanes[2][TILE];
+    for (int t = 0; t < tokens; t++) lanes[0][t] = lanes[1][t] = (Floats){0};
+    for (int g = 0; g < groups; g++)
+#pragma GCC unroll 8
+        for (int t = 0; t < tokens; t++) {
+            InputGroup held = x[t].groups[g];
+            const InputGroup *input = &held;
+            // Or the compiler loads them for each row.
+            __asm__("" : "+v"(held.codes[0]), "+v"(held.codes[1]), "+v"(held.codes[2]), "+v"(held.codes[3]));
+            for (int r = 0; r < 2; r++) accumulate(&ready[r * groups + g], &input, 1, bits, zero, &lanes[r][t]);
+        }
+    for (int t = 0; t < tokens; t++)
+        for (int r = 0; r < 2; r++) sums[t * MAX_BAND + r] = fold_lanes(lanes[r][t]);
+}
+#endif
+
 INLINE void multiply_tile(const Panel *panel, int bits, bool offsets, const Input *x, int first, int tokens) {
     const ReadyGroup *ready = panel->groups;
-    int rows = panel->rows, groups = panel->row_groups, zero = offsets ? 0 : panel->zero;
+    int rows = panel->rows, groups = panel->row_groups, zero = offsets ? 0 : bits == 8 ? 128 : panel->zero;
     if (!offsets && !zero) __builtin_unreachable();
     f32x8 *sums = panel->sums + first * MAX_BAND;
-    for (int r = 0; r < rows; r++) {
+    int r = 0;
+#if LANES == 16
+    for (; r + 2 <= rows; r += 2, ready += 2 * groups) multiply_two_rows(ready, groups, bits, zero, x + first, tokens, sums + r);
+#endif
+    for (; r < rows; r++) {
         Floats lanes[TILE];
         const InputGroup *inputs[TILE];
         for (int t = 0; t < tokens; t++) lanes[t] = (Floats){0}, inputs[t] = x[first + t].groups;
