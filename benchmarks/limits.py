@@ -61,7 +61,7 @@ def prompt_limit(job: Job, metrics: dict[str, float]) -> tuple[float | None, str
     layout = model.experts
     if job.settings.device == "cuda":
         if not (size := metrics.get("streamed_experts_per_prompt", 0) * layout.expert_bytes.mean()):
-            return None, "no expert is streamed"
+            return None, "no streamed expert is on record"
         tokens, pcie = sum(map(len, job.prompts.values())) / len(job.prompts), gpu_bytes_per_s()[1]
         return tokens * pcie / size, f"PCIe {size / 1e9:,.1f} GB a prompt at {pcie / 1e9:,.1f} GB/s"
     # The output matrix meets a prompt's last token alone.

@@ -48,7 +48,7 @@ class Kernel:
 
 PARTS = {
     "host": ["ring", "collect"],
-    "gather": ["gather_front", "gather_down", "gathered_front", "gathered_down"],
+    "gather": ["gather_gate_up", "gather_down", "gathered_gate_up", "gathered_down"],
     "predict": ["predict"],
     "copy": ["foresee", "gather_ahead"],
 }
@@ -59,12 +59,12 @@ CHAINS = [
     "router predict combine",
     "router shared combine",
     "dispatch resident combine",
-    "dispatch gather_front gathered_front gathered_down combine",
-    "gather_front gather_down gathered_down",
+    "dispatch gather_gate_up gathered_gate_up gathered_down combine",
+    "gather_gate_up gather_down gathered_down",
     "predict foresee gather_ahead +resident",
     "dispatch foresee +dispatch",
     "gather_ahead +foresee",
-    "gather_ahead +gather_front",
+    "gather_ahead +gather_gate_up",
 ]
 
 
@@ -81,7 +81,6 @@ def test_each_kernel_follows_what_it_needs(mode):
             return [Kernel(gpu, prefix + name) for name in wanted if name in names]
 
         lists = {field: kernels(field) for field in ExpertLaunches._fields}
-        lists |= {field: kernels(f"{field}_front", f"{field}_down") for field in ("gather", "gathered")}
         fork = Fork(None, None, ExpertLaunches(**lists), kernels("predict"), kernels("shared"))
         return [*kernels("router"), fork, *kernels("combine")]
 

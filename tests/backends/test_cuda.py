@@ -11,11 +11,13 @@ import pytest
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
 from strata.backends.cuda.crossing import Crossing, crossing
 from strata.backends.cuda.ring import RingShape
+from strata.engine.sampling import Sampler
 from strata.errors import StrataError
 from strata.models import model_of
 from strata.pack.pack import Pack
 from strata.policies.lookahead import Never, Preload
 from strata.policies.placement import Adaptive
+from strata.runner.arm.measure import measure, metrics_of
 from tests.engine.test_sampling import with_summary
 from tests.models import (
     CUDA,
@@ -231,6 +233,16 @@ def test_what_crosses_follows_the_prompts_length(wide_file, small_ring, length, 
     assert crossed[Crossing.ROUTED] < crossed[Crossing.AHEAD] < outside.sum()
     assert counters["streamed_experts"] == crossed[way]
     assert (counters["pcie_entries"] > 0) == (counters["cpu_expert_ms"] > 0) == (way is Crossing.SPLIT)
+
+
+def test_each_prompt_counts_its_own_streamed_experts(wide_file):
+    with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=0.35), "20%", "40%") as engine:
+        prompts = [7] * 256, [8] * 20, random_ids(256)
+        readings = [measure(engine, engine.generate(ids, 1, Sampler(), 0), len(ids), print) for ids in prompts]
+        total = engine.counters()["streamed_experts"]
+    few, none, many = (reading.streamed_experts for reading in readings)
+    assert 0 == none < few < many == total - few
+    assert metrics_of(readings)["streamed_experts_per_prompt"] == total / 3
 
 
 @pytest.mark.parametrize("length", [300, 640])

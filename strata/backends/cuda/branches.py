@@ -83,17 +83,17 @@ class Branches:
 
     def _fork(self, fork: Fork[Work]) -> None:
         (main, aside, link), routed = self._branches, fork.routed
-        started, copied = main.mark(), link.pending()
+        started, copied, gathers = main.mark(), link.pending(), bool(routed.gather_gate_up)
         dispatched = main.add(routed.dispatch).mark()
-        half_gathered = link.add(routed.gather[:1], dispatched).mark()
-        main.add([] if routed.gather else routed.resident, *copied)  # a graph's first child follows soonest
+        half_gathered = link.add(routed.gather_gate_up, dispatched).mark()
+        main.add([] if gathers else routed.resident, *copied)  # a graph's first child follows soonest
 
         aside.add(fork.predict if routed.ring else fork.predict + fork.shared, started)
         aside.add(routed.ring, dispatched)
         foreseen = [aside.add(routed.foresee, dispatched, *copied).mark()] if routed.foresee else []
-        gathered = link.add(routed.gather[1:], *foreseen).mark()
-        link.add(routed.gather_ahead, *([] if routed.gather else foreseen))
-        main.add(routed.gathered[:1], half_gathered).add(routed.gathered[1:], gathered)
-        aside.add(routed.resident if routed.gather else [], *copied)
+        gathered = link.add(routed.gather_down, *foreseen).mark()
+        link.add(routed.gather_ahead, *([] if gathers else foreseen))
+        main.add(routed.gathered_gate_up, half_gathered).add(routed.gathered_down, gathered)
+        aside.add(routed.resident if gathers else [], *copied)
         aside.add(fork.shared + routed.collect if routed.ring else [])
         main.join(aside)

@@ -15,7 +15,7 @@ from strata.backends.steps import Experts, Matrix, Route
 DISPATCH, HANDOFF, FORESEE, LINE_UP = map(Module, ("dispatch.cu", "handoff.cu", "foresee.cu", "line_up.cu"))
 TASK_BYTES, TASK_COUNTS, PAGEABLE = 48, 5, 1  # as in kernels/cuda/split.cuh
 _IN_VRAM, _OVER_PCIE, _AHEAD = _LISTS = range(3)
-_PIECES = 1, 2  # as in kernels/cuda/handoff.cu
+_GATE_UP, _DOWN = 1, 2  # the pieces of an expert, as in kernels/cuda/handoff.cu
 _LEAST_DISPATCHERS, _COLLECT_BLOCKS = 256, 16
 _GATHER_BLOCKS, _AHEAD_BLOCKS = 48, 24  # copies for the next layer run beside dense kernels, which a full link slows
 
@@ -62,8 +62,10 @@ class ExpertLaunches(NamedTuple, Generic[Each]):
     dispatch: list[Each]
     ring: list[Each]
     resident: list[Each]
-    gather: list[Each]  # gate and up, and then down
-    gathered: list[Each]  # the same two
+    gather_gate_up: list[Each]
+    gather_down: list[Each]
+    gathered_gate_up: list[Each]
+    gathered_down: list[Each]
     collect: list[Each]  # the wait for the host
     foresee: list[Each]  # lists the copies for the next layer
     gather_ahead: list[Each]
@@ -100,12 +102,15 @@ def expert_launches(
     def gather(which: int, blocks: int, cache: Cache, pieces: int) -> Launch:
         return Launch(HANDOFF, "gather", (blocks,), THREADS, (tasks(which), cache.slot_bytes, pieces))
 
-    launches = ExpertLaunches[Launch]([], [], [], [], [], [], [], [])
+    launches = ExpertLaunches[Launch](*([] for _ in ExpertLaunches._fields))
     launches.dispatch.append(Launch(DISPATCH, "dispatch", (1,), threads, (step, split, route, routes)))
     launches.resident.extend(_compute(step, split, tasks(_IN_VRAM), most, 2))
     if split.staging_slots:
-        launches.gather.extend(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache, piece) for piece in _PIECES)
-        launches.gathered.extend(_compute(step, split, tasks(_OVER_PCIE), min(most, split.staging_slots), 2))
+        launches.gather_gate_up.append(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache, _GATE_UP))
+        launches.gather_down.append(gather(_OVER_PCIE, _GATHER_BLOCKS, split.cache, _DOWN))
+        gate_up, down = _compute(step, split, tasks(_OVER_PCIE), min(most, split.staging_slots), 2)
+        launches.gathered_gate_up.append(gate_up)
+        launches.gathered_down.append(down)
     if split.bell:
         movers = min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))  # one load each, over PCIe
         launches.ring.append(Launch(HANDOFF, "ring", (1,), movers, (step, split)))
@@ -113,7 +118,7 @@ def expert_launches(
     if ahead and (step.foresight or split.preloads):
         kernel = "invite" if step.foresight else "preload"
         launches.foresee.append(Launch(FORESEE, kernel, (1,), threads, (step, split, ahead)))
-        launches.gather_ahead.append(gather(_AHEAD, _AHEAD_BLOCKS, split.next_cache, sum(_PIECES)))
+        launches.gather_ahead.append(gather(_AHEAD, _AHEAD_BLOCKS, split.next_cache, _GATE_UP | _DOWN))
     return launches
 
 
