@@ -1,4 +1,4 @@
-// The band of rows that a block has, when the grid's x covers a Matmul's matrices one after another.
+// The band of rows that a block has, when the grid covers a Matmul's matrices one after another.
 #pragma once
 #include "../steps.h"
 
@@ -7,8 +7,7 @@ struct Band {
     float *y;
     int row;  // This is the band's first row.
 
-    __device__ __forceinline__ Band(const Matmul &s, int rows) : m(s.weights[0]), y(s.y[0]) {
-        int band = blockIdx.x;
+    __device__ __forceinline__ Band(const Matmul &s, int rows, int band) : m(s.weights[0]), y(s.y[0]) {
         // The indices are constant, since a variable one would copy the arguments to local memory.
 #pragma unroll
         for (int i = 1; i < MATMUL_FANOUT; i++) {

@@ -74,11 +74,11 @@ INLINE float multiply(const uint8_t *row, const Inputs &lanes, Input input, int 
 #pragma unroll UNROLL
         for (int step = 0; step < (ROW_LANES + SUMS - 1) / SUMS; step++, block += STEP_BYTES) {
             if (step == ROW_LANES / SUMS && l >= ROW_LANES % SUMS) break;
-            Run first = Format::decode(block, run), second = Format::decode(block, run | 1);
+            RunPair w = Format::decode(block, run);
 #pragma unroll
             for (int t = 0; t < TILE; t++) {
                 if (t > 0 && t >= tokens) break;
-                sums[t] = add_lane(first, second, Format::ZERO, lanes.at(t, step * SUMS + l), sums[t]);
+                sums[t] = add_lane(w.first, w.second, Format::ZERO, lanes.at(t, step * SUMS + l), sums[t]);
             }
         }
     }
@@ -103,7 +103,7 @@ KERNEL __launch_bounds__(THREADS) gate_and_up(Experts s, MoeArgs moe, TaskList l
     prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
     await_inputs();
     Task task = task_of_block(list);
-    if (blockIdx.z * TILE >= task.pair_count) return;
+    if (blockIdx.z * TILE >= task.pair_count || task.pair_count > list.exact_pairs) return;
     const uint8_t *gates[TEAM_ROWS], *ups[TEAM_ROWS];
     for (int r = 0; r < TEAM_ROWS; r++)
         gates[r] = row_of<GATE_WEIGHTS>(task.parts[GATE], s.parts[GATE], r), ups[r] = row_of<UP_WEIGHTS>(task.parts[UP], s.parts[UP], r);
@@ -123,7 +123,7 @@ KERNEL __launch_bounds__(THREADS) down(Experts s, MoeArgs moe, TaskList list) {
     prepare_formats<DOWN_WEIGHTS>();
     await_inputs();
     Task task = task_of_block(list);
-    if (blockIdx.z * TILE >= task.pair_count) return;
+    if (blockIdx.z * TILE >= task.pair_count || task.pair_count > list.exact_pairs) return;
     const uint8_t *rows[TEAM_ROWS];
     for (int r = 0; r < TEAM_ROWS; r++) rows[r] = row_of<DOWN_WEIGHTS>(task.parts[DOWN], s.parts[DOWN], r);
     for_each_tile<TILE>(moe, task, [&](const int32_t *pairs, int count) {

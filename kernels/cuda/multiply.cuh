@@ -1,94 +1,127 @@
-// A team of warps multiplies ROWS rows by up to TILE tokens: the loop under a dense matrix.
-// The WARPS in a block and in a TEAM, and the COLS of a row, are set at compile time too.
+// The loop under a dense matrix of the format WEIGHTS, for up to TILE tokens. A TEAM of warps spans a row's COLS.
+// Each thread keeps its columns of the inputs in registers, while its team takes ROWS rows in each of several rounds.
 //
-// Activations stay float32. Each sum has a fixed order, which only TEAM changes.
+// A block format multiplies int8 inputs, as in arithmetic.h. Each sum has a fixed order, which only TEAM changes.
 #pragma once
 #include "../steps.h"
 #include "warp.cuh"
 #include "weights.cuh"
+// The grids must be declared before this.
+#include "../arithmetic.h"
 
-static_assert(ROWS * TILE <= WARP, "each lane keeps one result");
+constexpr int TEAMS = WARPS / TEAM, MEMBERS = TEAM * WARP, STEPS = (COLS / LANE + MEMBERS - 1) / MEMBERS, MOST_ROUNDS = 8;
+template <int N> constexpr int POWER_OF_TWO = 2 * POWER_OF_TWO<(N + 1) / 2>;
+template <> constexpr int POWER_OF_TWO<1> = 1;
+constexpr int RESULTS = POWER_OF_TWO<ROWS * TILE>;
+static_assert(RESULTS <= WARP, "each lane keeps one result");
 
-// Returns the team's first row within its block's band.
-INLINE int row_of_team() { return warp_id() / TEAM * ROWS; }
+INLINE unsigned member_id() { return threadIdx.x % MEMBERS; }
 
-// These locate the result that this lane holds, from the team's first row and token.
-INLINE int row_of_lane() { return lane_id() % ROWS; }
-INLINE int token_of_lane() { return lane_id() / ROWS; }
-INLINE bool leads_team() { return warp_id() % TEAM == 0; }
+// A thread has LANE columns in each step. Past the row's end, its inputs are zeros.
+template <class Format, bool = Format::IS_FLOAT>
+struct Columns {
+    typedef RunPair Weights;
+    typedef Lane Inputs;
 
-// Returns the sum of what `multiply` has given a team's warps. Every thread of the block must call it.
-INLINE float team_sum(float share) {
-    if (TEAM == 1) return share;
-    __shared__ float shares[WARPS][WARP];
-    __syncthreads();
-    shares[warp_id()][lane_id()] = share;
-    __syncthreads();
-    float sum = 0;
-    for (int i = 0; i < TEAM; i++) sum += shares[warp_id() / TEAM * TEAM + i][lane_id()];
-    return sum;
-}
-
-// A team's rows of a matrix. Those past its end repeat the last.
-struct Rows {
-    const uint8_t *starts[ROWS];
-
-    __device__ __forceinline__ Rows(const uint8_t *data, const Matrix &m, int first, int stride = 1) {
-        for (int r = 0; r < ROWS; r++) starts[r] = data + min(first + r * stride, (int)m.rows - 1) * m.row_bytes;
+    INLINE Weights weights(const uint8_t *row, int step) {
+        unsigned run = 2 * min(step * MEMBERS + member_id(), COLS / LANE - 1u);
+        return Format::decode(row + run / Format::BLOCK_RUNS * Format::BLOCK_BYTES, run % Format::BLOCK_RUNS);
     }
 
-    // Prefetches the rows for a kernel that has started early, and would otherwise only wait.
-    template <class Format>
-    __device__ __forceinline__ void fetch_ahead() const {
-        constexpr int LINE = 128, BYTES = COLS / 8 / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
-        for (int at = threadIdx.x % (TEAM * WARP) * LINE; STARTS_EARLY && at < BYTES + LINE; at += TEAM * WARP * LINE)
-            for (int r = 0; r < ROWS; r++) prefetch(starts[r] + min(at, BYTES - 1));
+    INLINE Inputs inputs(const float *x, int step) {
+        unsigned l = step * MEMBERS + member_id();
+        float4 values[LANE / 4];
+        for (int j = 0; j < LANE / 4; j++) values[j] = l < COLS / LANE ? ((const float4 *)x)[l * (LANE / 4) + j] : splat(0);
+        return quantized((const float *)values);
+    }
+
+    INLINE float add(const Weights &w, const Inputs &x, float sum) { return add_lane(w.first, w.second, Format::ZERO, x, sum); }
+};
+
+// Floats come in quads that lie a team apart, so that a warp's loads are contiguous.
+template <class Format>
+struct Columns<Format, true> {
+    struct Weights {
+        float4 quads[LANE / 4];
+    };
+    typedef Weights Inputs;
+
+    INLINE unsigned quad_of(int step, int j) { return (step * (LANE / 4) + j) * MEMBERS + member_id(); }
+
+    INLINE Weights weights(const uint8_t *row, int step) {
+        Weights w;
+        for (int j = 0; j < LANE / 4; j++) w.quads[j] = Format::quad(row, min(quad_of(step, j), COLS / 4 - 1u));
+        return w;
+    }
+
+    INLINE Inputs inputs(const float *x, int step) {
+        Inputs own;
+        for (int j = 0; j < LANE / 4; j++) own.quads[j] = quad_of(step, j) < COLS / 4 ? ((const float4 *)x)[quad_of(step, j)] : splat(0);
+        return own;
+    }
+
+    INLINE float add(const Weights &w, const Inputs &x, float sum) {
+        for (int j = 0; j < LANE / 4; j++) sum = dot(w.quads[j], x.quads[j], sum);
+        return sum;
     }
 };
 
-// Multiplies this warp's share of the columns. input(t) points to token t's row of x, for t < tokens.
-template <class Format, class Input>
-INLINE float multiply(const Rows &rows, Input input, int tokens) {
-    // A lane keeps its place within a block, so a step only adds a constant to each address.
-    constexpr int RUNS = COLS / 8, LANES = TEAM * WARP, UNROLL = TILE == 1 ? 5 : 1;
-    constexpr int STEP_BYTES = LANES / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
-    unsigned run = threadIdx.x % LANES, block_start = run / Format::BLOCK_RUNS * Format::BLOCK_BYTES;
-    const uint8_t *blocks[ROWS];
-    const float4 *x[TILE];
-    for (int r = 0; r < ROWS; r++) blocks[r] = opaque(rows.starts[r] + block_start);
-    for (int t = 0; t < TILE; t++) x[t] = (const float4 *)input(min(t, tokens - 1)) + 2 * run;
-
-    float sums[TILE][ROWS] = {};
-#pragma unroll UNROLL
-    for (int step = 0; step < (RUNS + LANES - 1) / LANES; step++) {
-        if (step == RUNS / LANES && run >= RUNS % LANES) break;
-        Weights w[ROWS];
+// Returns warp_sum(values[lane_id() * N / WARP]). Lanes hand half of their values over in each turn, which saves most shuffles.
+template <int N>
+INLINE float warp_sums(float (&values)[N]) {
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) w[r] = Format::load(blocks[r] + step * STEP_BYTES, run % Format::BLOCK_RUNS);
+    for (int distance = WARP / 2, half = N / 2; distance; distance /= 2, half /= 2) {
+        bool upper = lane_id() & distance;
 #pragma unroll
-        for (int t = 0; t < TILE; t++) {
-            if (t > 0 && t >= tokens) break;
-            const float4 *own = x[t] + step * 2 * LANES;
-            float4 low = own[0], high = own[1];
-            float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-            for (int r = 0; r < ROWS; r++) {
-                float sum = 0;
-                for (int i = 0; i < 8; i++) sum = fmaf(w[r].values[i], values[i], sum);
-                sums[t][r] = fmaf(w[r].scale, sum, sums[t][r]);
-            }
-        }
+        for (int i = 0; i < half; i++)
+            values[i] = (upper ? values[half + i] : values[i]) + __shfl_xor_sync(ALL_LANES, upper ? values[i] : values[half + i], distance);
+        if (!half) values[0] += __shfl_xor_sync(ALL_LANES, values[0], distance);
     }
+    return values[0];
+}
 
-    float result = 0;
-#pragma unroll
-    for (int t = 0; t < TILE; t++) {
-        if (t > 0 && t >= tokens) break;
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            float sum = warp_sum(sums[t][r]);
-            if (lane_id() == t * ROWS + r) result = sum;
-        }
+// A block's results, in shared memory. A group is the ROWS rows of one team in one round.
+struct Products {
+    float shares[MOST_ROUNDS * WARPS][RESULTS];
+
+    __device__ __forceinline__ float at(int group, int r, int t) const {
+        float sum = 0;
+        for (int i = 0; i < TEAM; i++) sum += shares[group * TEAM + i][t * ROWS + r];
+        return sum;
     }
-    return result;
+};
+
+// row_of(group, r) numbers a row of `m`, and x has the first token's inputs. Every thread of the block must call it.
+template <class RowOf>
+INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int rounds, const float *x, int tokens) {
+    typedef Columns<WEIGHTS> Own;
+    auto row = [&](int round, int r) { return m.data + min(row_of(round * TEAMS + warp_id() / TEAM, r), (int)m.rows - 1) * m.row_bytes; };
+    Own::Weights w[ROWS][STEPS];
+    auto load = [&](int round) {
+#pragma unroll
+        for (int i = 0; i < ROWS * STEPS; i++) w[i % ROWS][i / ROWS] = Own::weights(row(round, i % ROWS), i / ROWS);
+    };
+
+    // A kernel that has started early has its first weights in registers, and the others on their way, before its inputs exist.
+    constexpr int LINE = 128, LINES = (COLS / 8 / WEIGHTS::BLOCK_RUNS * WEIGHTS::BLOCK_BYTES + LINE - 1) / LINE;
+    for (int i = member_id(); AHEAD && i < rounds * ROWS * LINES; i += MEMBERS) prefetch(row(i / (ROWS * LINES), i / LINES % ROWS) + i % LINES * LINE);
+    prepare_formats<WEIGHTS>();
+    load(0);
+    await_inputs();
+
+    Own::Inputs inputs[TILE][STEPS];
+#pragma unroll
+    for (int i = 0; i < TILE * STEPS; i++) inputs[i % TILE][i / TILE] = Own::inputs(x + min(i % TILE, tokens - 1) * COLS, i / TILE);
+#pragma unroll 1
+    for (int round = 0; round < rounds; round++) {
+        float sums[RESULTS] = {};
+#pragma unroll
+        for (int i = 0; i < TILE * ROWS; i++)
+#pragma unroll
+            for (int step = 0; step < STEPS; step++) sums[i] = Own::add(w[i % ROWS][step], inputs[i / ROWS][step], sums[i]);
+        if (round + 1 < rounds) load(round + 1);
+        float sum = warp_sums(sums);
+        if (lane_id() % (WARP / RESULTS) == 0) products.shares[round * WARPS + warp_id()][lane_id() / (WARP / RESULTS)] = sum;
+    }
+    __syncthreads();
 }

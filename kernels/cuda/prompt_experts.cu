@@ -14,7 +14,7 @@ INLINE Products multiply_band(Staged &staged, const uint8_t *data, const Matrix 
 KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, MoeArgs moe, TaskList list) {
     __shared__ Staged staged;
     Task task = task_of_block(list);
-    if (blockIdx.z * TILE >= task.pair_count) return;
+    if (blockIdx.z * TILE >= task.pair_count || task.pair_count <= list.exact_pairs) return;
     prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
     for_each_tile<TILE>(moe, task, [&](const int32_t *pairs, int count) {
         auto input = [&](int t) { return s.x + pairs[t] / (int)s.top_k * s.parts[GATE].cols; };
@@ -29,7 +29,7 @@ KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, MoeArgs moe, TaskL
 KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, MoeArgs moe, TaskList list) {
     __shared__ Staged staged;
     Task task = task_of_block(list);
-    if (blockIdx.z * TILE >= task.pair_count) return;
+    if (blockIdx.z * TILE >= task.pair_count || task.pair_count <= list.exact_pairs) return;
     prepare_formats<DOWN_WEIGHTS>();
     for_each_tile<TILE>(moe, task, [&](const int32_t *pairs, int count) {
         auto input = [&](int t) { return moe.hidden + pairs[t] * s.parts[DOWN].cols; };

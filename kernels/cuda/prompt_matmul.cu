@@ -6,7 +6,7 @@
 KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s) {
     __shared__ Staged staged;
     prepare_formats<WEIGHTS>();
-    Band band(s, GEMM_ROWS);
+    Band band(s, GEMM_ROWS, blockIdx.x);
     int first = blockIdx.y * TILE, tokens = min(TILE, (int)s.tokens - first), rows = band.m.rows - band.row;
     auto input = [&](int t) { return s.x + (first + t) * band.m.cols; };
     Products y = gemm<WEIGHTS>(staged, band.m.data + band.row * band.m.row_bytes, band.m, rows, input, tokens);

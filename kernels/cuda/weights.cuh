@@ -1,5 +1,6 @@
-// Each format has a struct, named as in formats.h. Its `load` gives a run of 8 weights of a row,
-// which has BLOCK_RUNS runs in each BLOCK_BYTES. Experts take a float format's weights with `at`, and others' with `decode`.
+// Each format has a struct, named as in formats.h. Its `load` gives a run of 8 weights of a row as floats. A row has
+// BLOCK_RUNS runs in each BLOCK_BYTES. Below a prompt's size, products take a block format's weights with `decode`,
+// and a float format's with `at` or `quad`.
 #pragma once
 #include "../scalars.h"
 
@@ -20,9 +21,15 @@ struct Weights {
     float scale;
 };
 
+// The weights of one lane of arithmetic.h.
+struct RunPair {
+    Run first, second;
+};
+
 struct F32 {
     static constexpr int BLOCK_RUNS = 1, BLOCK_BYTES = 8 * 4, IS_FLOAT = true;
     INLINE float at(const uint8_t *row, int column) { return __ldg((const float *)row + column); }
+    INLINE float4 quad(const uint8_t *row, int index) { return __ldg((const float4 *)row + index); }
 
     // Loads are 8 bytes wide: GGUF promises no more alignment than that.
     INLINE Weights load(const uint8_t *row, int run) {
@@ -42,15 +49,14 @@ struct SixteenBits {
     INLINE float widen(uint16_t bits) { return IS_HALF ? half_to_float(bits) : float_of_bits((uint32_t)bits << 16); }
     INLINE float at(const uint8_t *row, int column) { return widen(load_u16(row + 2 * column)); }
 
+    INLINE float4 quad(const uint8_t *row, int index) {
+        ushort4 four = __ldg((const ushort4 *)row + index);
+        return {widen(four.x), widen(four.y), widen(four.z), widen(four.w)};
+    }
+
     INLINE Weights load(const uint8_t *row, int run) {
-        Weights w;
-        w.scale = 1;
-        for (int i = 0; i < 2; i++) {
-            ushort4 four = __ldg((const ushort4 *)row + 2 * run + i);
-            w.values[4 * i] = widen(four.x), w.values[4 * i + 1] = widen(four.y);
-            w.values[4 * i + 2] = widen(four.z), w.values[4 * i + 3] = widen(four.w);
-        }
-        return w;
+        float4 a = quad(row, 2 * run), b = quad(row, 2 * run + 1);
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, 1};
     }
 };
 typedef SixteenBits<true> F16;
@@ -68,26 +74,39 @@ INLINE Weights widen_run(Run run, int zero) {
     return w;
 }
 
-#define X(name, id, block, block_bytes, bits, zero)                                                         \
-    struct name {                                                                                           \
-        static constexpr int BLOCK_RUNS = block / 8, BLOCK_BYTES = block_bytes, ZERO = zero, IS_FLOAT = false; \
-        INLINE Run decode(const uint8_t *own, unsigned run) { return decode_##name(own, run); }             \
-        INLINE Weights load(const uint8_t *row, unsigned run) {                                             \
-            return widen_run(decode(row + run / BLOCK_RUNS * BLOCK_BYTES, run % BLOCK_RUNS), zero);         \
-        }                                                                                                   \
+// `decode` takes an even run.
+#define X(name, id, block, block_bytes, bits, zero)                                                                               \
+    struct name {                                                                                                                 \
+        static constexpr int BLOCK_RUNS = block / 8, BLOCK_BYTES = block_bytes, ZERO = zero, IS_FLOAT = false;                    \
+        INLINE RunPair decode(const uint8_t *own, unsigned run) { return {decode_##name(own, run), decode_##name(own, run | 1)}; } \
+        INLINE Weights load(const uint8_t *row, unsigned run) {                                                                   \
+            return widen_run(decode_##name(row + run / BLOCK_RUNS * BLOCK_BYTES, run % BLOCK_RUNS), zero);                        \
+        }                                                                                                                         \
     };
 BLOCK_FORMATS(X)
 #undef X
 
-// Four blocks of Q8_0 with their scales first, which aligns the codes: a run takes two loads instead of five.
-struct Q8_0_BY_4 {
-    static constexpr int BLOCK_RUNS = 4 * Q8_0::BLOCK_RUNS, BLOCK_BYTES = 4 * Q8_0::BLOCK_BYTES;
+// N blocks of Q8_0 with their scales first, which aligns the codes: with eight, a lane takes two loads instead of nine.
+template <int N>
+struct Repacked {
+    static constexpr int BLOCK_RUNS = N * Q8_0::BLOCK_RUNS, BLOCK_BYTES = N * Q8_0::BLOCK_BYTES, ZERO = Q8_0::ZERO, IS_FLOAT = false;
+    INLINE uint64_t codes(const uint8_t *own, unsigned run) { return load_u64(own + 2 * N + run * 8, min(2 * N, 8)); }
+    INLINE Run run_of(const uint8_t *own, unsigned run, uint64_t codes) { return scaled_run(codes ^ EACH_BYTE(128), load_half(own + run / 4 * 2)); }
+
+    INLINE RunPair decode(const uint8_t *own, unsigned run) {
+        if (N < 8) return {run_of(own, run, codes(own, run)), run_of(own, run, codes(own, run | 1))};
+        uint4 both = __ldg((const uint4 *)own + 1 + run / 2);
+        return {run_of(own, run, join(both.x, both.y)), run_of(own, run, join(both.z, both.w))};
+    }
+
     INLINE Weights load(const uint8_t *row, unsigned run) {
         const uint8_t *own = row + run / BLOCK_RUNS * BLOCK_BYTES;
-        uint64_t codes = load_u64(own + 8 + run % BLOCK_RUNS * 8, 8) ^ EACH_BYTE(128);
-        return widen_run(scaled_run(codes, load_half(own + run % BLOCK_RUNS / 4 * 2)), 128);
+        return widen_run(run_of(own, run % BLOCK_RUNS, codes(own, run % BLOCK_RUNS)), ZERO);
     }
 };
+typedef Repacked<2> Q8_0_BY_2;
+typedef Repacked<4> Q8_0_BY_4;
+typedef Repacked<8> Q8_0_BY_8;
 
 template <class Format>
 __device__ __forceinline__ void copy_grid(Format) {}

@@ -17,7 +17,7 @@ class Matrix(NamedTuple):
     rows: int = 0
     cols: int = 0
     row_bytes: int = 0
-    repacked: bool = False  # The GPU has put its blocks in an order of its own.
+    repacked: int = 0  # The GPU has rearranged it in groups of this many blocks.
     bias: ConstFloats = 0  # It is added to the products, if not null. That of experts is [experts, rows].
 
     @staticmethod
@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
 
     @property
     def format_name(self) -> str:
-        return FORMATS[self.format].name + "_BY_4" * self.repacked
+        return FORMATS[self.format].name + f"_BY_{self.repacked}" * bool(self.repacked)
 
 
 class Row(NamedTuple):

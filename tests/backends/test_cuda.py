@@ -10,9 +10,7 @@ import pytest
 
 from benchmarks.random_model import GRANITE, metadata_of, random_weights, write_gguf
 from strata.backends.cuda.ring import RingShape
-from strata.backends.cuda.transfer import TransferMode, transfer_mode
 from strata.backends.ops import Segment
-from strata.backends.structs import Served
 from strata.engine.request import Request
 from strata.errors import StrataError
 from strata.models import model_of
@@ -58,7 +56,7 @@ def test_three_tiers_with_experts_moving(tmp_path, width, pcie_share):
 
 
 @pytest.mark.parametrize("pcie_share", [0.0, 0.3, 0.7])
-@pytest.mark.parametrize(("prompt", "width"), [(5, 1), (PROMPT, 3), (63, 8), (64, 1)])
+@pytest.mark.parametrize(("prompt", "width"), [(5, 1), (PROMPT, 3), (63, 8), (64, 1), (80, 1)])
 def test_placement_and_the_links_share_change_no_bit(mixed_file, pcie_share, prompt, width):
     with open_engine(mixed_file, CUDA) as all_in_vram:
         expected = forced_logits(all_in_vram, IDS, prompt)
@@ -180,30 +178,37 @@ def test_streaming_changes_no_bit(wide_file, request, monkeypatch, vram, ram, va
         assert engine.counters()["cpu_expert_ms"] == 0
 
 
-@pytest.mark.parametrize(
-    ("length", "way"), [(20, TransferMode.SPLIT), (256, TransferMode.ROUTED), (640, TransferMode.AHEAD)]
-)
-def test_what_crosses_follows_the_prompts_length(wide_file, small_ring, length, way):
+@pytest.mark.parametrize("pcie_share", [0.0, 0.4])
+@pytest.mark.parametrize("length", [20, 100, 400])
+def test_the_cpu_helps_with_a_chunk_and_changes_no_bit(wide_file, small_ring, pcie_share, length):
+    ids = random_ids(length)
+    with open_engine(wide_file, replace(CUDA, chunk=640)) as engine:
+        expected = forced_logits(engine, ids, length)
+    with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=pcie_share), "20%", "60%") as engine:
+        [output] = engine.prefill_chunks(ids)
+        np.testing.assert_array_equal(output.values, expected)
+        routed = np.zeros(engine.store.vram.shape, bool)
+        np.put_along_axis(routed, output.routed.reshape(len(routed), -1), True, axis=1)
+        assert 0 < engine.counters()["streamed_experts"] < (routed & (engine.store.vram == 0)).sum()
+        assert engine.counters()["cpu_expert_ms"] > 0
+
+
+def test_a_long_chunk_sends_the_likeliest_experts_and_the_routed_ones(wide_file, small_ring):
     with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=0.35), "20%", "40%") as engine:
-        assert transfer_mode(engine.store.layout, length, 0.35) is way
-        [output] = engine.prefill_chunks([7] * length)  # Few experts serve one repeated token.
+        [output] = engine.prefill_chunks([7] * 640)  # Few experts serve one repeated token.
         outside, routed = engine.store.vram == 0, np.zeros(engine.store.vram.shape, bool)
         np.put_along_axis(routed, output.routed.reshape(len(routed), -1), True, axis=1)
-        assert way is not TransferMode.SPLIT or (output.served == Served.PCIE).any()
         counters, ahead = engine.counters(), np.zeros_like(routed)
         for layer, size in enumerate(engine.store.layout.slot_bytes):
             by_address = sorted(np.flatnonzero(outside[layer]), key=lambda id: engine.store.ram[layer, id] or np.inf)
             ahead[layer, by_address[: RingShape.of(engine.store.layout, 640).slots(size)]] = True
-    crossed = {TransferMode.SPLIT: 0, TransferMode.ROUTED: (outside & routed).sum()}
-    crossed[TransferMode.AHEAD] = (outside & routed | ahead).sum()
-    assert crossed[TransferMode.ROUTED] < crossed[TransferMode.AHEAD] < outside.sum()
-    assert counters["streamed_experts"] == crossed[way]
-    assert (counters["cpu_expert_ms"] > 0) == (way is TransferMode.SPLIT)
+    assert (outside & routed).sum() < counters["streamed_experts"] == (outside & routed | ahead).sum() < outside.sum()
+    assert counters["cpu_expert_ms"] == 0
 
 
 def test_each_prompt_counts_its_own_streamed_experts(wide_file):
     with open_engine(wide_file, replace(CUDA, chunk=640, pcie_share=0.35), "20%", "40%") as engine:
-        prompts = [7] * 256, [8] * 20, random_ids(256)
+        prompts = [7] * 256, [8] * 8, random_ids(256)
         readings = [measure(engine.scheduler.answer(Request(ids, 1), lambda: False)) for ids in prompts]
         total = engine.counters()["streamed_experts"]
     few, none, many = (reading.streamed_experts for reading in readings)

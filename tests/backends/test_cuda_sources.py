@@ -77,8 +77,8 @@ MODULES = [
     *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
     launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)))[0].module,
     *(product(1, format, 256) for format in FORMATS),
-    product(1, Q8_0, 256, repacked=True),
-    *(product(tokens, Q8_0, cols) for tokens, cols in [(1, 10240), (2, 2560), (8, 256), (64, 256), (512, 256)]),
+    *(product(1, Q8_0, 256, repacked=blocks) for blocks in (2, 8)),
+    *(product(tokens, Q8_0, cols) for tokens, cols in [(2, 27648), (2, 2560), (64, 256), (512, 256)]),
     *(launch.module for tokens in (1, 8, 64) for launch in resident(tokens, bias=tokens > 1)),
     resident(8, format=1)[0].module,
     resident(8, format=19, cols=16384)[0].module,  # The longest rows and the largest grid must fit shared memory.
@@ -127,7 +127,7 @@ def test_the_early_start_compiles_where_the_gpu_has_it(nvrtc):
 def racing_kernels(source):
     """Yields the kernels that do not call await_inputs() at their top level, or touch an activation before it."""
     for name, body in re.findall(r"^KERNEL (?:__launch_bounds__\(.*?\) )?(\w+)\((.*?)^}", source, re.M | re.S):
-        before, *after = re.split(r"^    await_inputs\(\);|= product\(", body, maxsplit=1, flags=re.M)
+        before, *after = re.split(r"^    (?:await_inputs|multiply)\(", body, maxsplit=1, flags=re.M)
         field = rf"\b(?:s|before|then|route|moe)\.(?:{ACTIVATIONS})\b"
         pointers = [rf"\b{local}" for local in re.findall(rf"\*(\w+) = [^,;]*{field}", before)]
         if not after or re.search(rf"({'|'.join([field, *pointers])})\)*\[", before):

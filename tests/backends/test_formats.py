@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from strata.backends.limits import PROMPT_TOKENS
+from strata.backends.cuda.transfer import longest_shared
 from strata.pack.formats import FORMATS, by_name
 from strata.pack.tensor import Tensor
 from tests.backends.bench import EXPERTS, USED, Bench, dequantize
@@ -97,7 +97,7 @@ def test_experts_of_mixed_types(bench, settings, types):
     width, inner = 512, 256
     shapes = [(EXPERTS, inner, width), (EXPERTS, inner, width), (EXPERTS, width, inner)]
     stacks, (gate, up, down) = zip(*map(bench.random, types, shapes), strict=True)
-    x = exact_inputs(PROMPT_TOKENS + 3, width)
+    x = exact_inputs(longest_shared(EXPERTS, USED) + 3, width)
     logits = np.random.default_rng(0).standard_normal((len(x), EXPERTS), np.float32)
     inputs = [bench.floats(x), bench.floats(logits)]
     bench.open(stacks)

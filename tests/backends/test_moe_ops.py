@@ -18,8 +18,8 @@ pytestmark = pytest.mark.parametrize("settings", EVERY_KERNEL)
 def test_experts_of_a_long_prompt(twins, settings, budgets):
     logits = normal(300, TINY.experts) + np.linspace(-2, 2, TINY.experts, dtype=np.float32)  # from none to all tokens
     with twins({"x": normal(300, TINY.width), "logits": logits}, budgets=budgets) as run:
-        for width in (64, 300):
-            assert_close(run(routed_experts(0), range(width)), FP16 if settings.device == "cuda" else INT8)
+        for width, on_cuda in [(64, INT8), (300, FP16)]:  # The shorter one's rare experts are computed as in decode.
+            assert_close(run(routed_experts(0), range(width)), on_cuda if settings.device == "cuda" else INT8)
 
 
 def test_experts_add_a_shared_one(twins, settings):
@@ -34,8 +34,8 @@ def test_experts_add_a_shared_one(twins, settings):
 
 @pytest.mark.parametrize("budgets", [("100%", "0"), ("0", "40%")], ids="/".join)
 def test_resident_experts_stay_outside_the_tiers(twins, settings, budgets):
-    width, inner, experts = TINY.width, TINY.inner, TINY.experts
-    arrays = {"x": normal(70, width), "logits": normal(70, experts), "down": normal(experts * width, inner) / 8}
+    width, inner, experts = 256, 64, TINY.experts  # The GPU repacks rows of these lengths.
+    arrays = {"x": normal(90, width), "logits": normal(90, experts), "down": normal(experts * width, inner) / 8}
     arrays |= {name: normal(experts * inner, width, seed=len(name)) / 8 for name in ("gate", "up")}
 
     def forward(ops, w):
@@ -43,7 +43,7 @@ def test_resident_experts_stay_outside_the_tiers(twins, settings, budgets):
         return ops.resident_experts(x, logits, [w["gate"], w["up"], w["down"]], lambda: ops.activate(x, SILU))
 
     with twins(arrays, dict.fromkeys(["gate", "up", "down"], "Q8_0"), budgets=budgets) as run:
-        for tokens, on_cuda in [(1, INT8), (8, INT8), (70, FP16)]:
+        for tokens, on_cuda in [(1, INT8), (8, INT8), (70, INT8), (90, FP16)]:
             assert_close(run(forward, range(tokens)), on_cuda if settings.device == "cuda" else INT8)
 
 

@@ -48,12 +48,14 @@ def test_norm_add_and_last(twins, width):
 
 
 @pytest.mark.parametrize("type", TYPES)
-@pytest.mark.parametrize(("rows", "cols"), [(37, 32), (131, 352), (65, 1024), (9, 2560), (5, 12320)])
+@pytest.mark.parametrize(
+    ("rows", "cols"), [(37, 32), (131, 352), (33, 320), (17, 640), (65, 1024), (9, 2560), (5, 12320)]
+)
 def test_matmul_is_right_and_the_same_at_every_width(twins, settings, type, rows, cols):
     with twins({"x": normal(37, cols), "w": normal(rows, cols, seed=1)}, {"w": type}) as run:
         outputs = [run(lambda ops, w: ops.matmul(ops.embed(w["x"], 1), w["w"])[0], range(n)) for n in WIDTHS]
     for width, output in zip(WIDTHS, outputs, strict=True):
-        assert_close(output, tolerance(settings, type))
+        assert_close(output, tolerance(type))
         np.testing.assert_array_equal(output[0].values, outputs[-1][0].values[:width])
 
 
@@ -66,7 +68,7 @@ def test_matmul_of_several_matrices(twins, settings, types):
                 outputs = run(
                     lambda ops, w, i=i: ops.matmul(ops.embed(w["x"], 1), w["a"], w["b"], w["c"])[i], range(width)
                 )
-                assert_close(outputs, tolerance(settings, types[i]))
+                assert_close(outputs, tolerance(types[i]))
 
 
 @pytest.mark.parametrize("type", TYPES)

@@ -24,7 +24,7 @@ WIDTHS = {"one token": 1, "window": MAX_WINDOW, "short chunk": 20, "long chunk":
 CHUNK_STEP = 6
 
 # For its int8 activations, `cpu` is 3e-4 to 7e-4 nats from `reference`, and has the same token at 96% or more of the
-# positions. `cuda` rounds the dense layers' activations far less than `cpu`, so it should be about as far from it.
+# positions. `cuda` adds up the dense layers in another order, after which the two round their activations apart.
 MOST_NATS, LEAST_AGREEMENT = {"cpu": 2e-3, "cuda": 3e-3}, 0.85
 
 ONE_THREAD = replace(CPU, threads=1)

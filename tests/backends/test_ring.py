@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from strata.backends.cuda import ring as rings
 from strata.backends.cuda.slabs import Slabs, driver_bytes
-from strata.backends.cuda.transfer import TransferMode, share_at, transfer_mode
+from strata.backends.cuda.transfer import for_the_cpu
 from strata.backends.memory import Memory, bytes_at
 from strata.engine.loading import open_device
 from strata.errors import StrataError
@@ -139,14 +139,17 @@ def test_a_read_error_is_raised_and_the_next_pass_works(mixed_file, tmp_path):
         assert stream(store, ring, kernels, layers, pinned, ahead=True) == in_file(path, store.layout, layers.ravel())
 
 
-@given(share=st.floats(0, 1), experts=st.integers(32, 1024), used=st.integers(1, 16))
-def test_a_longer_chunk_never_leans_more_on_the_cpu(share, experts, used):
-    layout, widths = mock.Mock(experts=experts, top_k=used), [1, 8, 9, 30, 40, 63, 64, 2000, 32768]
-    ways = [transfer_mode(layout, tokens, share).value for tokens in widths]
-    assert (
-        ways == sorted(ways) and ways[1] == TransferMode.SPLIT.value < ways[6] and ways[-1] == TransferMode.AHEAD.value
-    )
-    assert all(a <= b + 1e-12 <= 1 + 2e-12 for a, b in pairwise(share_at(layout, tokens, share) for tokens in widths))
+@given(shares=st.lists(st.floats(0, 1), min_size=2, max_size=2), counts=st.lists(st.integers(1, 12), max_size=40))
+def test_the_cpu_takes_the_experts_with_the_fewest_tokens_and_more_on_a_slower_link(shares, counts):
+    counts = np.array(counts, np.intp)
+    eligible = counts <= 8
+    everything, more, fewer, nothing = (set(for_the_cpu(counts, eligible, share)) for share in (0, *sorted(shares), 1))
+    assert set(np.flatnonzero(eligible)) == everything >= more >= fewer >= nothing == set()
+    assert all(counts[taken] <= counts[left] for taken in more for left in everything - more)
+
+
+def test_the_cpu_and_the_link_end_together():
+    assert len(for_the_cpu(np.ones(100, np.intp), np.ones(100, bool), 0.75)) == 25
 
 
 @given(st.lists(st.integers(1, 40 << 20) | st.integers(1 << 20, 3 << 20), max_size=60))

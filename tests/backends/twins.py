@@ -22,9 +22,9 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def tolerance(settings, *types):
-    """Only the CPU's block formats quantise their inputs."""
-    return INT8 if settings.device == "cpu" and set(types) - {"F32", "F16", "BF16"} else ROUNDING
+def tolerance(type):
+    """Block formats quantise their inputs."""
+    return ROUNDING if type in ("F32", "F16", "BF16") else INT8
 
 
 @pytest.fixture

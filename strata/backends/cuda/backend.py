@@ -15,16 +15,16 @@ from strata.backends.cuda.experts import vram_buffers
 from strata.backends.cuda.feeder import Feeder
 from strata.backends.cuda.launches import ROWS, Launch, launches_of
 from strata.backends.cuda.memory import CudaMemory, StreamQueue
-from strata.backends.cuda.repacking import is_repacked
+from strata.backends.cuda.repacking import repacked_blocks
 from strata.backends.cuda.ring import Ring
 from strata.backends.cuda.schedule import Schedule, compiled
 from strata.backends.cuda.streaming import StreamedPass
 from strata.backends.cuda.structs import MoeArgs
 from strata.backends.cuda.tables import SlotTables
 from strata.backends.cuda.tiling import WARP, blocks
-from strata.backends.cuda.transfer import TransferMode, share_at, transfer_mode
+from strata.backends.cuda.transfer import longest_shared
 from strata.backends.host import Host
-from strata.backends.limits import PROMPT_TOKENS, SUMMARY_BLOCK
+from strata.backends.limits import MAX_WINDOW, PROMPT_TOKENS, SUMMARY_BLOCK
 from strata.backends.memory import bytes_at
 from strata.backends.ops import ExpertStore, Forward, Output, Program, Segment
 from strata.backends.recording import RecordingBackend
@@ -45,20 +45,19 @@ class CudaBackend(RecordingBackend):
         self._extents, self._tables = memory.hold(store.layout.extents), SlotTables(memory, store)
         self._schedule = Schedule(memory.kernels)
         self._host = Host(threads, simd, store)
-        self._doorbell = Doorbell(memory, store.layout, self._host)
-        self._ring: Ring | None = None  # A split pass uses its memory as staging slots.
+        self._doorbell = Doorbell(memory, store.layout, self._host, chunk)
+        self._ring: Ring | None = None  # A window uses its memory as staging slots.
         self._widest = 0  # The widest pass so far has compiled all that a narrower chunk needs.
 
     def matrix(self, tensor: Tensor) -> Matrix:
-        return super().matrix(tensor)._replace(repacked=is_repacked(tensor))
+        return super().matrix(tensor)._replace(repacked=repacked_blocks(tensor))
 
     def caches(self, rows: int) -> tuple[list[Cache], CachePolicy]:
         store, row_bytes = self._store, self._store.vram.strides[0]
         caches = [
             cache._replace(vram=self._tables.vram + layer * row_bytes) for layer, cache in enumerate(store.caches)
         ]
-        share = share_at(store.layout, rows, store.cache_policy.pcie_share)
-        return caches, store.cache_policy._replace(pcie_share=float(share))
+        return caches, store.cache_policy
 
     def record(
         self, forward: Forward, states: NativeStates, rows: int, decode: bool = False, sequences: int = 1
@@ -111,18 +110,20 @@ class CudaBackend(RecordingBackend):
         self._scratch.start_program()
         buffers: dict[str, Any] = {name: self._scratch.take(size) for name, size in vram_buffers(moes).items()}
         moe = MoeArgs(self._tables.vram, self._tables.pinned, self._extents, **buffers)
-        mode, streamed = transfer_mode(self._store.layout, rows, self._store.cache_policy.pcie_share), None
-        if tiered and self._ring and mode is not TransferMode.SPLIT:
-            ahead = mode is TransferMode.AHEAD
-            streamed = StreamedPass(self._store, self._cuda, self._ring, self._mapped, tiered, ahead)
-        with_host = not streamed and any(self._ring or step.ahead.on_host_thread for step in tiered)
+        streamed, with_host = None, any(self._ring or step.ahead.on_host_thread for step in tiered)
+        if tiered and self._ring and not decode and rows > MAX_WINDOW:
+            store, layout = self._store, self._store.layout
+            with_host = bool(store.ram.any()) and rows <= longest_shared(layout.experts, layout.top_k)
+            streamed = StreamedPass(store, self._cuda, self._ring, self._doorbell, self._mapped, tiered)
         if with_host:
             last = [Kernel(self._doorbell.finish), *last]
 
         calls = {step.layer: call for call, step in enumerate(tiered, 1)}
 
         def args_of(step: Experts) -> MoeArgs:
-            return self._with_misses(moe, step, calls[step.layer]) if with_host and step.is_tiered else moe
+            if not (with_host and step.is_tiered):
+                return moe
+            return self._doorbell.attached(moe if streamed else self._with_staging(moe, step), calls[step.layer])
 
         def arranged(first: int, end: int) -> Iterator[Launch | Fork[Launch]]:
             return arrange(steps[first:end], args_of, decode)
@@ -142,14 +143,15 @@ class CudaBackend(RecordingBackend):
             compile_together(chain(every_launch(arranged(0, len(steps))), _narrower(steps)))
         start = feeder.in_stages(stage, len(steps))
         if streamed:
-            return partial(streamed.run, start)
+            start = partial(streamed.run, start)
         return self._doorbell.answering(start, tiered) if with_host else start
 
-    def _with_misses(self, moe: MoeArgs, step: Experts, call: int) -> MoeArgs:
-        if self._ring and step.policy.pcie_share:
-            slots = self._ring.shape.vram_bytes // step.cache.slot_bytes
-            moe = moe._replace(staging=self._ring.address, staging_slots=slots)
-        return self._doorbell.attached(moe, call)
+    def _with_staging(self, moe: MoeArgs, step: Experts) -> MoeArgs:
+        if not (self._ring and step.policy.pcie_share):
+            return moe
+        return moe._replace(
+            staging=self._ring.address, staging_slots=self._ring.shape.vram_bytes // step.cache.slot_bytes
+        )
 
 
 def _narrower(steps: list[Step]) -> Iterator[Launch]:

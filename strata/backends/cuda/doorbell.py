@@ -11,7 +11,6 @@ from strata.backends.cuda.launches import Launch
 from strata.backends.cuda.memory import CudaMemory
 from strata.backends.cuda.ring import Mark
 from strata.backends.cuda.structs import MoeArgs
-from strata.backends.cuda.transfer import MOST_SPLIT_TOKENS
 from strata.backends.host import Calls, Host
 from strata.backends.memory import bytes_at
 from strata.backends.steps import Experts
@@ -24,12 +23,12 @@ _FLAGS = dtype_of(structs.Doorbell)
 
 
 class Doorbell:
-    def __init__(self, memory: CudaMemory, layout: ExpertLayout, host: Host) -> None:
+    def __init__(self, memory: CudaMemory, layout: ExpertLayout, host: Host, chunk: int) -> None:
         self._memory, self._host = memory, host
         self._address = memory.allocate_mapped(_FLAGS.itemsize)
         self._flags = bytes_at(self._address, _FLAGS.itemsize).view(_FLAGS)
         self.finish = Launch(HANDOFF, "finish", (1,), 1, (self._address,))  # It follows a pass's last layer.
-        sizes = host_buffers(MOST_SPLIT_TOKENS, layout.top_k, layout.width)
+        sizes = host_buffers(layout, chunk)
         self._buffers: dict[str, Any] = {name: memory.allocate_mapped(size) for name, size in sizes.items()}
         # A launch may block until the GPU has had its answer. The caller answers, so its core stays awake.
         self._launcher = ThreadPoolExecutor(1, "launcher")
@@ -42,6 +41,10 @@ class Doorbell:
         """Returns a function that runs the pass that `start` launches, and computes the host's part of `steps`."""
         x, ids, y = (self._buffers[name] for name in ("host_x", "host_ids", "host_y"))
         return partial(self._run, start, self._host.calls([s._replace(x=x, ids=ids, y=y, served=0) for s in steps]))
+
+    def ring(self, call: int) -> None:
+        """Calls the host in the GPU's stead, once its inputs are in place."""
+        self._flags["called"] = call
 
     def close(self) -> None:
         self._launcher.shutdown()

@@ -1,6 +1,6 @@
 """The launches and work buffers with which the GPU computes one layer's experts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,9 +8,11 @@ import numpy as np
 from strata.backends.cuda.launches import MOST_THREADS, THREADS, Launch, absent, thread_for_each
 from strata.backends.cuda.modules import Module
 from strata.backends.cuda.structs import Count, MoeArgs, Piece, Task, TaskList
-from strata.backends.cuda.tiling import Tiling
-from strata.backends.limits import MAX_EXPERTS, MAX_WINDOW
+from strata.backends.cuda.tiling import NARROW_PROMPT, Tiling, suits_tensor_cores
+from strata.backends.cuda.transfer import exact_pairs, longest_shared
+from strata.backends.limits import MAX_EXPERTS, MAX_WINDOW, PROMPT_TOKENS
 from strata.backends.steps import Experts, Matrix, Route
+from strata.pack.experts import ExpertLayout
 from strata.platform.structs import dtype_of
 
 DISPATCH, HANDOFF, PREFETCH, GROUP = map(Module, ("dispatch.cu", "handoff.cu", "prefetch.cu", "group.cu"))
@@ -45,15 +47,20 @@ def vram_buffers(moes: Sequence[Experts]) -> dict[str, int]:
     return {"tasks": tasks, "task_counts": 4 * len(Count), "pairs": 4 * pairs, "hidden": 4 * pairs * inner}
 
 
-def host_buffers(tokens: int, top_k: int, width: int) -> dict[str, int]:
+def host_tokens(layout: ExpertLayout, chunk: int) -> int:
+    """Returns the most tokens of a pass in which the CPU pool helps."""
+    return max(min(chunk, longest_shared(layout.experts, layout.top_k)), PROMPT_TOKENS - 1)
+
+
+def host_buffers(layout: ExpertLayout, chunk: int) -> dict[str, int]:
     """Returns the bytes of each of MoeArgs' buffers in mapped host memory."""
+    tokens, top_k, width = host_tokens(layout, chunk), layout.top_k, layout.width
     return {"host_x": 4 * tokens * width, "host_ids": 4 * tokens * top_k, "host_y": 4 * tokens * top_k * width}
 
 
 def expert_launches(step: Experts, moe: MoeArgs, route: Route | None) -> ExpertLaunches[Launch]:
     """Without a doorbell, every expert must be in VRAM. Given a `route`, dispatch does that step too."""
-    pairs = step.tokens * step.top_k
-    most, threads = min(step.experts, pairs), max(thread_for_each(step.experts), _LEAST_DISPATCHERS)
+    most, threads = min(step.experts, step.tokens * step.top_k), max(thread_for_each(step.experts), _LEAST_DISPATCHERS)
 
     def tasks(which: Count) -> TaskList:
         return TaskList(moe.tasks + which * step.experts * _TASK_BYTES, moe.task_counts + 4 * which)
@@ -72,14 +79,22 @@ def expert_launches(step: Experts, moe: MoeArgs, route: Route | None) -> ExpertL
         launches.gathered_gate_up.append(gate_up)
         launches.gathered_down.append(down)
     if moe.bell:
-        movers = min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))  # Each makes one PCIe load.
-        launches.call_host.append(Launch(HANDOFF, "call_host", (1,), movers, (step, moe)))
-        launches.collect.append(Launch(HANDOFF, "collect", (min(pairs, _COLLECT_BLOCKS),), movers, (step, moe)))
+        launches.call_host.append(Launch(HANDOFF, "call_host", (1,), _movers(step), (step, moe)))
+        launches.collect.append(collect_launch(step, moe))
     if step.ahead.scores and step.ahead.cache.slot_count and (step.policy.foresight_budget or step.policy.preloads):
         kernel = "foresight" if step.policy.foresight_budget else "preload"
         launches.prefetch.append(Launch(PREFETCH, kernel, (1,), threads, (step, moe)))
         launches.gather_ahead.append(gather(Count.AHEAD, _AHEAD_BLOCKS, step.ahead.cache.slot_bytes, sum(Piece)))
     return launches
+
+
+def collect_launch(step: Experts, moe: MoeArgs) -> Launch:
+    return Launch(HANDOFF, "collect", (min(step.tokens * step.top_k, _COLLECT_BLOCKS),), _movers(step), (step, moe))
+
+
+def _movers(step: Experts) -> int:
+    """Returns enough threads for each to make one PCIe load of a row."""
+    return min(MOST_THREADS, max(thread_for_each(step.parts[2].rows // 4), THREADS))
 
 
 def group_launch(step: Experts, moe: MoeArgs, places: int) -> Launch:
@@ -95,14 +110,17 @@ def _compute(step: Experts, moe: MoeArgs, listed: TaskList, tasks: int, busiest:
     """In a prompt, an expert with `busiest` times the mean number of tokens still has a block for each tile."""
     gate, up, down = step.parts
     tokens = min(busiest * step.tokens * step.top_k // step.experts + 1, step.tokens)
+    is_wide = suits_tensor_cores(step.tokens, step.parts)
+    listed = listed._replace(exact_pairs=exact_pairs(step.tokens, step.experts, step.top_k) if is_wide else step.tokens)
 
-    def launch(kernel: str, part: Matrix, rows: int, **formats: str) -> Launch:
-        tiling = Tiling.of_experts(step.tokens, step.parts, part.cols, rows)
-        grid = tiling.bands(part.rows), tasks, tiling.tiles(tokens) if step.tokens > MAX_WINDOW else 1
-        module = tiling.module("experts.cu", BIASED=int(part.bias > 0), **formats)
-        return Launch(module, kernel, grid, tiling.threads, (step, moe, listed))
+    def launches(kernel: str, part: Matrix, rows: int, **formats: str) -> Iterator[Launch]:
+        exact = Tiling.of_experts(step.tokens, part.cols, rows), min(tokens, listed.exact_pairs)
+        for tiling, most in [exact] * bool(listed.exact_pairs) + [(NARROW_PROMPT, tokens)] * is_wide:
+            grid = tiling.bands(part.rows), tasks, tiling.tiles(most) if step.tokens > MAX_WINDOW else 1
+            module = tiling.module("experts.cu", BIASED=int(part.bias > 0), **formats)
+            yield Launch(module, kernel, grid, tiling.threads, (step, moe, listed))
 
     return [
-        launch("gate_and_up", gate, 1, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name),
-        launch("down", down, 2, DOWN_WEIGHTS=down.format_name),
+        *launches("gate_and_up", gate, 1, GATE_WEIGHTS=gate.format_name, UP_WEIGHTS=up.format_name),
+        *launches("down", down, 2, DOWN_WEIGHTS=down.format_name),
     ]

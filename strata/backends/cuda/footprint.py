@@ -1,9 +1,8 @@
 """What the `cuda` backend needs beside the experts. This needs no CuPy."""
 
-from strata.backends.cuda.experts import host_buffers, vram_buffers
+from strata.backends.cuda.experts import host_buffers, host_tokens, vram_buffers
 from strata.backends.cuda.ring import RingShape
 from strata.backends.cuda.slabs import Slabs, driver_bytes
-from strata.backends.cuda.transfer import MOST_SPLIT_TOKENS
 from strata.backends.footprint import CountingMemory, DryRun
 from strata.backends.recording import OpList
 from strata.backends.steps import Experts
@@ -46,7 +45,8 @@ class CudaDryRun(DryRun):
         for size in (layout.extents.nbytes, tables, *scratch.values()):
             memory.allocate_vram(size)
         memory.on_device["kernels and graphs"] = _PROGRAM_BYTES
-        doorbell = host_buffers(MOST_SPLIT_TOKENS, layout.top_k, layout.width)
+        chunk = widest.routed_shape[1]
+        doorbell, pool = host_buffers(layout, chunk), self._pool_bytes(host_tokens(layout, chunk))
         results = max(each.output.nbytes for each in passes) + widest.routing.nbytes
         feeds = sum(feed.nbytes for feed in widest.feeds)
-        memory.allocate_mapped(sum(doorbell.values()) + results + feeds + tables + self._pool_bytes(MOST_SPLIT_TOKENS))
+        memory.allocate_mapped(sum(doorbell.values()) + results + feeds + tables + pool)

@@ -6,7 +6,7 @@ Each still writes all of its steps' outputs, with the same bits. Their buffers m
 from collections.abc import Iterator, Sequence
 
 from strata.backends.cuda.launches import Launch, deltanet_launch, launches_of, matmul_launch, norm_launch
-from strata.backends.cuda.tiling import WARP, Tiling, blocks
+from strata.backends.cuda.tiling import WARP, Tiling
 from strata.backends.limits import PROMPT_TOKENS
 from strata.backends.steps import Activate, Add, Convolve, DeltaNet, GatedBroadcast, GatedSum, Matmul, Norm, Step
 
@@ -69,5 +69,5 @@ def _summing(product: Matmul, summed: GatedSum) -> Launch | None:
     ):
         return None
     module = tiling.module("matmul.cu", WEIGHTS=matrix.format_name, GATED_SUM=1)
-    grid = blocks(summed.width, tiling.warps // tiling.team), tiling.tiles(product.tokens)
-    return Launch(module, "matmul_and_sum", grid, tiling.threads, (product, summed))
+    grid = tiling.tiles(product.tokens), tiling.bands(matrix.rows)
+    return Launch(module, "matmul_and_sum", grid, tiling.threads, (product, summed, tiling.rounds))

@@ -83,8 +83,10 @@ def deltanet_launch(step: steps.DeltaNet, *around: steps.Step) -> Launch:
 def matmul_launch(step: steps.Matmul, then: tuple[object, ...]) -> Launch:
     tiling = Tiling.of(step.tokens, step.weights[0], sum(matrix.rows for matrix in step.weights))
     module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
-    grid = (sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens))
-    return Launch(module, "matmul", grid, tiling.threads, (step,) if tiling.tensor_cores else (step, then))
+    bands, tiles = sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens)
+    if tiling.tensor_cores:
+        return Launch(module, "matmul", (bands, tiles), tiling.threads, (step,))
+    return Launch(module, "matmul", (tiles, bands), tiling.threads, (step, then, tiling.rounds))
 
 
 def _select_launches(step: steps.Select) -> list[Launch]:

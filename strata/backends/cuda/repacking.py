@@ -1,4 +1,6 @@
-"""Puts dense Q8_0 in an order that the GPU loads faster: Q8_0_BY_4 in kernels/cuda/weights.cuh."""
+"""Puts dense Q8_0 in an order that the GPU loads faster: Repacked in kernels/cuda/weights.cuh."""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,19 +8,22 @@ from numpy.typing import NDArray
 from strata.pack.tensor import Tensor
 
 _BLOCK = np.dtype([("scale", "V2"), ("codes", "V32")])
-_FOUR = np.dtype([("scale", "V2", 4), ("codes", "V32", 4)])
-_PIECE = 4096  # This many groups of four blocks stay in the processor's cache.
+_MOST_BLOCKS = 8
+_PIECE = 2048  # This many groups stay in the processor's cache.
 
 
-def is_repacked(tensor: Tensor) -> bool:
-    return tensor.format.name == "Q8_0" and tensor.row_bytes % _FOUR.itemsize == 0
+def repacked_blocks(tensor: Tensor) -> int:
+    """Returns the number of blocks in each group, or 0 if the tensor stays as it is."""
+    count = math.gcd(tensor.row_bytes // _BLOCK.itemsize, _MOST_BLOCKS)
+    return count if tensor.format.name == "Q8_0" and count > 1 else 0
 
 
 def bytes_for_gpu(tensor: Tensor) -> NDArray[np.uint8]:
     data = tensor.read()
-    fours = data.view(_FOUR) if is_repacked(tensor) else np.empty(0, _FOUR)
-    for first in range(0, len(fours), _PIECE):
-        piece = fours[first : first + _PIECE]
-        blocks = piece.view(np.uint8).copy().view(_BLOCK).reshape(-1, 4)
-        piece["scale"], piece["codes"] = blocks["scale"], blocks["codes"]
+    if count := repacked_blocks(tensor):
+        groups = data.view([("scale", "V2", count), ("codes", "V32", count)])
+        for first in range(0, len(groups), _PIECE):
+            piece = groups[first : first + _PIECE]
+            blocks = piece.view(np.uint8).copy().view(_BLOCK).reshape(-1, count)
+            piece["scale"], piece["codes"] = blocks["scale"], blocks["codes"]
     return data

@@ -1,4 +1,4 @@
-"""A prompt chunk in which the GPU computes every expert, those outside VRAM as they come through the ring."""
+"""A prompt chunk's experts. The GPU computes those outside VRAM as they come through the ring, and the CPU helps."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,27 +8,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.cuda.compiler import Kernel
-from strata.backends.cuda.experts import group_launch, listed_launches
+from strata.backends.cuda.doorbell import Doorbell
+from strata.backends.cuda.experts import collect_launch, group_launch, listed_launches
 from strata.backends.cuda.memory import CudaMemory
 from strata.backends.cuda.ring import Ring, RingShape
 from strata.backends.cuda.structs import MoeArgs, Place
+from strata.backends.cuda.transfer import exact_pairs, for_the_cpu
 from strata.backends.memory import address_of, bytes_at
 from strata.backends.ops import ExpertStore
 from strata.backends.steps import Experts
 from strata.backends.workspace import Workspace
 from strata.platform.structs import dtype_of
 
+# The link fills about so much of the ring while a short chunk's dense layers run. Fewer pairs make a guess a waste.
+_AHEAD_SEGMENTS, _PAIRS_PER_GUESS = 2, 8
+
 
 class StreamedPass:
     def __init__(
-        self, store: ExpertStore, memory: CudaMemory, ring: Ring, mapped: Workspace, steps: list[Experts], ahead: bool
+        self,
+        store: ExpertStore,
+        memory: CudaMemory,
+        ring: Ring,
+        bell: Doorbell,
+        mapped: Workspace,
+        steps: list[Experts],
     ) -> None:
-        """With `ahead`, the likeliest experts of a layer with several tokens fill the ring before it is routed."""
-        self._store, self._memory, self._ring = store, memory, ring
-        self._ahead = {
-            step.layer: RingShape.of(store.layout, step.tokens) if ahead and step.tokens > 1 else RingShape(0, 0)
-            for step in steps
-        }
+        self._store, self._memory, self._ring, self._bell = store, memory, ring, bell
+        self._steps = {step.layer: step for step in steps}
         self._first, self._next = steps[0].layer, dict(pairwise(step.layer for step in steps))
         shape, id_bytes = store.layout.shape, 4 * steps[0].tokens * steps[0].top_k
         place_bytes = store.vram.size * dtype_of(Place).itemsize
@@ -56,7 +63,16 @@ class StreamedPass:
         ids[:] = likeliest_first(vram, self._store.ram[layer])
         slots[:] = vram[ids]
         self._resident = self._listed = int(np.count_nonzero(vram))
-        self._send(layer, self._ahead[layer].slots(int(self._store.layout.slot_bytes[layer])))
+        self._send(layer, self._guesses(self._steps[layer], ids[self._resident :]))
+
+    def _guesses(self, step: Experts, outside: NDArray[np.int64]) -> int:
+        """Returns how many of the likeliest experts to send while the dense layers run, before any is routed."""
+        shape, size = RingShape.of(self._store.layout, step.tokens), int(self._store.layout.slot_bytes[step.layer])
+        if not exact_pairs(step.tokens, step.experts, step.top_k):
+            return shape.slots(size)
+        likely = int(step.tokens * step.top_k * step.policy.pcie_share / _PAIRS_PER_GUESS)
+        in_ram = int(np.count_nonzero(self._store.ram[step.layer, outside]))
+        return min(shape._replace(segments=_AHEAD_SEGMENTS).slots(size), likely, in_ram)
 
     def _send(self, layer: int, most: int) -> None:
         """Starts copying up to `most` of the layer's experts that are not listed yet."""
@@ -65,18 +81,35 @@ class StreamedPass:
         slots[:] = self._ring.load(layer * self._store.layout.experts + ids, pins)
         self._listed += len(ids)
 
-    def _send_routed(self, step: Experts) -> None:
+    def _send_routed(self, step: Experts, moe: MoeArgs) -> None:
+        """Waits for the layer's routing, and shares out the experts that are not listed yet."""
         pairs = self._ids[: step.tokens * step.top_k]  # The last layer may have fewer tokens than the first.
         self._memory.kernels.copy(address_of(pairs), step.ids, pairs.nbytes)
+        if moe.bell:
+            self._memory.kernels.copy(moe.host_x, step.x, 4 * step.tokens * step.parts[0].cols)
         self._memory.stream.synchronize()
-        ids = self._places["id"][step.layer, self._listed :]
-        routed = np.bincount(pairs, minlength=step.experts)[ids] > 0
-        ids[:] = np.concatenate([ids[routed], ids[~routed]])
-        self._send(step.layer, int(routed.sum()))
+        ids, counts = self._places["id"][step.layer, self._listed :], np.bincount(pairs, minlength=step.experts)
+        crosses = counts[ids] > 0
+        if moe.bell:
+            crosses &= ~self._call_host(step, moe, pairs, ids[crosses], counts)[ids]
+        ids[:] = np.concatenate([ids[crosses], ids[~crosses]])
+        self._send(step.layer, int(crosses.sum()))
+
+    def _call_host(
+        self, step: Experts, moe: MoeArgs, pairs: NDArray[np.int32], routed: NDArray[np.int64], counts: NDArray[np.intp]
+    ) -> NDArray[np.bool_]:
+        """Returns which experts the CPU takes. It is called even for none, so that its wait does not time out."""
+        is_exact = counts[routed] <= exact_pairs(step.tokens, step.experts, step.top_k)
+        eligible = is_exact & (self._store.ram[step.layer, routed] > 0)
+        on_cpu = np.zeros(step.experts, bool)
+        on_cpu[routed[for_the_cpu(counts[routed], eligible, step.policy.pcie_share)]] = True
+        bytes_at(moe.host_ids, pairs.nbytes).view(np.int32)[:] = np.where(on_cpu[pairs], pairs, -1)
+        self._bell.ring(moe.call)
+        return on_cpu
 
     def _compute(self, step: Experts, moe: MoeArgs, group: Callable[[], None]) -> None:
-        if self._listed < step.experts:
-            self._send_routed(step)
+        if waits := self._listed < step.experts:
+            self._send_routed(step, moe)
         group()
         first, streamed = self._resident, self._listed - self._resident
         for launch in listed_launches(step, moe, 0, first) if first else ():
@@ -87,6 +120,8 @@ class StreamedPass:
             for launch in listed_launches(step, moe, first, count):
                 Kernel(launch)()
             first += count
+        if waits and moe.bell:
+            Kernel(collect_launch(step, moe))()
 
 
 def likeliest_first(vram: NDArray[np.uint64], ram: NDArray[np.uint64]) -> NDArray[np.intp]:

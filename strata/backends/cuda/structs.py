@@ -40,10 +40,11 @@ class TaskList(NamedTuple):
 
     tasks: Annotated[int, "const Task *"]
     length: ConstInt32s = 0  # It is null if the grid is no larger than the list.
+    exact_pairs: int = 0  # experts.cu takes the tasks with at most this many pairs, and prompt_experts.cu the others.
 
 
 class Place(NamedTuple):
-    """It gives the slot in which a streamed expert will be when its kernels run."""
+    """It gives the slot in which a streamed expert will be when its kernels run, or null if the CPU has it."""
 
     id: int
     slot: ConstBytes

@@ -6,17 +6,19 @@ from typing import NamedTuple
 from strata.backends.cuda.modules import Module
 from strata.backends.limits import PROMPT_TOKENS
 from strata.backends.steps import Matrix
+from strata.pack.formats import FORMATS
 
 WARP = 32
-_RUN = 8  # A lane loads this many weights at a time.
-_LEAST_WARPS, _MOST_WARPS = 4, 8  # A block has this many.
-_MOST_STEPS = 5  # A team takes at most this many steps along a row, unless it is as large as it can be.
+_LANE, _MOST_ROUNDS = 16, 8  # These must match multiply.cuh.
+_LEAST_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 4, 20, 8
+_TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
 _BUSY_WARPS = 4096  # This many saturate a large GPU's memory.
 _WIDE_TOKENS = 512  # From here on, a dense matrix's tiles are twice as large each way.
-_EXPERT_TOKENS, _SHARED_INPUTS = 4, 20480  # An experts' block holds this many tokens, and inputs in all.
+_SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
+AHEAD = 1
 
 
-def _suits_tensor_cores(tokens: int, matrices: Sequence[Matrix]) -> bool:
+def suits_tensor_cores(tokens: int, matrices: Sequence[Matrix]) -> bool:
     """They would round F32."""
     return tokens >= PROMPT_TOKENS and all(matrix.format_name != "F32" for matrix in matrices)
 
@@ -34,36 +36,36 @@ class Tiling(NamedTuple):
     team: int = 1
     cols: int = 0
     tensor_cores: bool = False
+    rounds: int = 1
 
     @staticmethod
     def of(tokens: int, matrix: Matrix, rows: int) -> "Tiling":
         """Chooses a tiling for `rows` dense rows in all, which have that matrix's format and length."""
-        if _suits_tensor_cores(tokens, [matrix]):
-            return Tiling(16, 128, 8, tensor_cores=True) if tokens >= _WIDE_TOKENS else _NARROW_PROMPT
+        if suits_tensor_cores(tokens, [matrix]):
+            return Tiling(16, 128, 8, tensor_cores=True) if tokens >= _WIDE_TOKENS else NARROW_PROMPT
         # The team sets the order of a sum, so only the length of a row may set the team.
-        steps = blocks(matrix.cols, _RUN * WARP)
-        team = min(1 << (blocks(steps, _MOST_STEPS) - 1).bit_length(), _MOST_WARPS)
-        warps = max(team, _LEAST_WARPS)
-        one_token = (2 if rows * team >= 2 * _BUSY_WARPS else 1, 1)
-        shape = one_token if tokens == 1 else (2, 4) if tokens <= 4 else (4, 8)
-        return Tiling(*shape, warps, team, matrix.cols)
+        steps = blocks(matrix.cols, _LANE * WARP * _LARGEST_TEAM)
+        team = blocks(matrix.cols, _LANE * WARP * steps)
+        held = steps * (2 if FORMATS[matrix.format].block == 1 else 1)
+        tile = 1 if tokens == 1 or held > 2 else _TILE_TOKENS // steps
+        team_rows, warps = max(_HELD_ROWS // held, 1), team * blocks(_LEAST_WARPS, team)
+        rounds = rows * team * blocks(tokens, tile) // (team_rows * _BUSY_WARPS)
+        return Tiling(team_rows, tile, warps, team, matrix.cols, rounds=min(max(rounds, 1), _MOST_ROUNDS))
 
     @staticmethod
-    def of_experts(tokens: int, parts: Sequence[Matrix], cols: int, rows: int) -> "Tiling":
-        """Chooses one for those of an expert's parts that have `cols`. Each half of a warp takes `rows` rows."""
-        if _suits_tensor_cores(tokens, parts):
-            return _NARROW_PROMPT
-        tile = 1 if tokens == 1 else min(_EXPERT_TOKENS, max(1, _SHARED_INPUTS // cols))
-        return Tiling(2 * rows, tile, _MOST_WARPS, cols=cols)
+    def of_experts(tokens: int, cols: int, rows: int) -> "Tiling":
+        """Chooses one for exact products with an expert's parts of `cols`. Each half of a warp takes `rows` rows."""
+        tile = 1 if tokens == 1 else min(_TILE_TOKENS, max(1, _SHARED_INPUTS // cols))
+        return Tiling(2 * rows, tile, _EXPERT_WARPS, cols=cols)
 
     def module(self, file: str, **macros: object) -> Module:
         shape: dict[str, object] = {"TILE": self.tokens, "WARPS": self.warps}
         if not self.tensor_cores:
-            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols}
+            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols, "AHEAD": AHEAD}
         return Module("prompt_" * self.tensor_cores + file, tuple((shape | macros).items()))
 
     def bands(self, rows: int) -> int:
-        return blocks(rows, self.warps // self.team * self.team_rows)
+        return blocks(rows, self.warps // self.team * self.team_rows * self.rounds)
 
     def tiles(self, tokens: int) -> int:
         return blocks(tokens, self.tokens)
@@ -73,4 +75,4 @@ class Tiling(NamedTuple):
         return self.warps * WARP
 
 
-_NARROW_PROMPT = Tiling(16, 64, 4, tensor_cores=True)
+NARROW_PROMPT = Tiling(16, 64, 4, tensor_cores=True)

@@ -1,32 +1,29 @@
-"""How the experts outside VRAM get computed in a pass. The choice changes its speed, and never its result."""
+"""How a prompt chunk's experts outside VRAM are shared between PCIe and the CPU pool. That changes no result."""
 
-from enum import Enum, auto
+import numpy as np
+from numpy.typing import NDArray
 
-from strata.backends.limits import MAX_WINDOW, PROMPT_TOKENS
-from strata.pack.experts import ExpertLayout
+from strata.backends.limits import PROMPT_TOKENS
 
-MOST_SPLIT_TOKENS = PROMPT_TOKENS - 1  # The CPU cannot round as tensor cores do, so a wider chunk is the GPU's alone.
-_STREAMING_SHARE = 0.5  # From here on, the CPU's help is worth less than the overlap of copies and kernels.
-_PAIRS_TO_SEND_AHEAD = 20  # With this many pairs per expert, nearly all the hotter experts are routed.
-
-
-class TransferMode(Enum):
-    SPLIT = auto()  # They are shared between PCIe and the CPU pool, behind the doorbell.
-    ROUTED = auto()  # They are streamed once a layer's routing is known.
-    AHEAD = auto()  # They are streamed, and the likeliest are sent before the GPU reaches their layer.
+_FEW_PAIRS = 8  # Tensor cores gain little on an expert with at most this many tokens.
+_MANY_PAIRS = 20  # With this many for each expert, nearly all are routed, and hardly any have few.
+_FURTHER_TOKEN = 0.4  # An expert's further tokens cost the CPU about this share of its first.
 
 
-def transfer_mode(layout: ExpertLayout, tokens: int, pcie_share: float) -> TransferMode:
-    cpu_helps = tokens <= MOST_SPLIT_TOKENS and share_at(layout, tokens, pcie_share) < _STREAMING_SHARE
-    if tokens <= MAX_WINDOW or cpu_helps:
-        return TransferMode.SPLIT
-    return TransferMode.ROUTED if tokens * layout.top_k < _PAIRS_TO_SEND_AHEAD * layout.experts else TransferMode.AHEAD
+def longest_shared(experts: int, top_k: int) -> int:
+    """Returns the most tokens of a chunk in which the CPU helps."""
+    return max(PROMPT_TOKENS - 1, _MANY_PAIRS * experts // max(top_k, 1))
 
 
-def share_at(layout: ExpertLayout, tokens: int, pcie_share: float) -> float:
-    """Returns PCIe's share of the misses. It exceeds a window's `pcie_share`, as the CPU pays for each token."""
-    if tokens <= MAX_WINDOW:
-        return pcie_share
-    routed = layout.experts * (1 - (1 - layout.top_k / layout.experts) ** tokens)
-    weight = pcie_share * tokens * layout.top_k / routed
-    return weight / (weight + 1 - pcie_share)
+def exact_pairs(tokens: int, experts: int, top_k: int) -> int:
+    """Returns the most tokens that an expert may have to be computed as in decode, which the CPU can do too."""
+    return tokens if tokens < PROMPT_TOKENS else _FEW_PAIRS if tokens <= longest_shared(experts, top_k) else 0
+
+
+def for_the_cpu(counts: NDArray[np.intp], eligible: NDArray[np.bool_], pcie_share: float) -> NDArray[np.intp]:
+    """Picks those with the fewest tokens among the routed experts, until the CPU would end later than the link."""
+    order = np.flatnonzero(eligible)[::-1]  # The coldest go first, so those that cross are neighbours more often.
+    order = order[np.argsort(counts[order], kind="stable")]
+    cpu = np.cumsum(1 + _FURTHER_TOKEN * (counts[order] - 1)) * pcie_share
+    link = (len(counts) - np.arange(len(order))) * (1 - pcie_share)
+    return order[cpu <= link]
