@@ -43,15 +43,23 @@ INLINE int64_t now_ns() {
     return now;
 }
 
-// Waits for the host's answer and copies its rows into y. After one time-out, no layer waits again.
+INLINE int acquire(const volatile int32_t *flag) {
+    int value;
+    asm volatile("ld.acquire.sys.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+constexpr int64_t SHORT_WAIT_NS = 1000000;
+
+// Waits for the host's answer and copies its rows into y. After one time-out, no layer waits for long.
 KERNEL collect(Experts s, MoeArgs moe) {
     await_inputs();
     if (!moe.task_counts[COUNT_CALLED]) return;
-    if (threadIdx.x == 0) {
-        int64_t deadline = now_ns() + moe.timeout_ns;
-        while (moe.bell->answered != moe.call && !moe.bell->timed_out)
-            if (now_ns() > deadline) moe.bell->timed_out = 1;
-        __threadfence_system();
+    // Every read here is a round trip over a busy link, so a short wait reads nothing but the answer.
+    for (int64_t start = now_ns(); threadIdx.x == 0 && acquire(&moe.bell->answered) != moe.call;) {
+        int64_t waited = now_ns() - start;
+        if (waited > moe.timeout_ns) moe.bell->timed_out = 1;
+        if (waited > SHORT_WAIT_NS && moe.bell->timed_out) break;
     }
     __syncthreads();
     int quads = s.parts[DOWN].rows / 4;

@@ -10,7 +10,8 @@ KERNEL __launch_bounds__(WARPS * WARP) matmul(Matmul s, Activate then, int64_t r
     __shared__ Products products;
     int rows = rounds * TEAMS * ROWS, first = blockIdx.x * TILE, tokens = min(TILE, (int)s.tokens - first);
     Band band(s, rows, blockIdx.y);
-    multiply(products, band.m, [&](int group, int r) { return band.row + group * ROWS + r; }, rounds, s.x + first * COLS, tokens);
+    int own_rounds = min((int)rounds, ((int)band.m.rows - band.row - 1) / (TEAMS * ROWS) + 1);
+    multiply(products, band.m, [&](int group, int r) { return band.row + group * ROWS + r; }, own_rounds, s.x + first * COLS, tokens);
     for (int i = threadIdx.x; i < rows * TILE; i += WARPS * WARP) {
         int t = i % TILE, own = i / TILE, row = band.row + own;
         if (t >= tokens || row >= band.m.rows) continue;

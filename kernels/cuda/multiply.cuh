@@ -95,7 +95,8 @@ struct Products {
 template <class RowOf>
 INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int rounds, const float *x, int tokens) {
     typedef Columns<WEIGHTS> Own;
-    auto row = [&](int round, int r) { return m.data + min(row_of(round * TEAMS + warp_id() / TEAM, r), (int)m.rows - 1) * m.row_bytes; };
+    constexpr int ROW_BYTES = COLS / 8 / WEIGHTS::BLOCK_RUNS * WEIGHTS::BLOCK_BYTES;
+    auto row = [&](int round, int r) { return m.data + min(row_of(round * TEAMS + warp_id() / TEAM, r), (int)m.rows - 1) * (int64_t)ROW_BYTES; };
     Own::Weights w[ROWS][STEPS];
     auto load = [&](int round) {
 #pragma unroll
@@ -103,7 +104,7 @@ INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int roun
     };
 
     // A kernel that has started early has its first weights in registers, and the others on their way, before its inputs exist.
-    constexpr int LINE = 128, LINES = (COLS / 8 / WEIGHTS::BLOCK_RUNS * WEIGHTS::BLOCK_BYTES + LINE - 1) / LINE;
+    constexpr int LINE = 128, LINES = (ROW_BYTES + LINE - 1) / LINE;
     for (int i = member_id(); AHEAD && i < rounds * ROWS * LINES; i += MEMBERS) prefetch(row(i / (ROWS * LINES), i / LINES % ROWS) + i % LINES * LINE);
     prepare_formats<WEIGHTS>();
     load(0);

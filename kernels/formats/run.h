@@ -48,3 +48,14 @@ INLINE uint64_t look_up(uint64_t low, uint64_t high, uint32_t nibbles) {
     return codes;
 #endif
 }
+
+// Does the same for nibbles below 8.
+INLINE uint64_t look_up_eight(uint64_t levels, uint32_t nibbles) {
+#ifdef __CUDACC__
+    uint32_t found[2];
+    for (int i = 0; i < 2; i++) found[i] = __byte_perm((uint32_t)levels, (uint32_t)(levels >> 32), nibbles >> 16 * i);
+    return join(__byte_perm(found[0], found[1], 0x6420), __byte_perm(found[0], found[1], 0x7531));
+#else
+    return look_up(levels, 0, nibbles);
+#endif
+}

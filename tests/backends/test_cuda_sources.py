@@ -29,7 +29,7 @@ def step_with(kind, **fields):
 
 
 def product(tokens, format, cols, **options):
-    return launches_of(steps.Matmul.of([(Matrix(0, format, 10**5, cols, **options), 0)], 0, tokens))[0].module
+    return launches_of(steps.Matmul.of([(Matrix(0, format, 10**5, cols, **options), 0)], 0, tokens), 1)[0].module
 
 
 def resident(tokens, format=Q8_0, cols=2560, bias=0):
@@ -69,13 +69,13 @@ MODULES = [
     deltanet_launch(
         step_with(steps.DeltaNet, size=128), *map(step_with, (steps.Convolve, steps.Norm, steps.Activate))
     ).module,
-    next(fused_launches(GATED_SUM)).module,
+    next(fused_launches(GATED_SUM, 1)).module,
     DISPATCH,
     PREFETCH,
     HANDOFF,
     GROUP,
-    *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step)),
-    launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)))[0].module,
+    *dict.fromkeys(launch.module for step in ATTENTION_STEPS for launch in launches_of(step, 1)),
+    launches_of(step_with(steps.Embed, table=Matrix(0, Q8_0)), 1)[0].module,
     *(product(1, format, 256) for format in FORMATS),
     *(product(1, Q8_0, 256, repacked=blocks) for blocks in (2, 8)),
     *(product(tokens, Q8_0, cols) for tokens, cols in [(2, 27648), (2, 2560), (64, 256), (512, 256)]),

@@ -178,7 +178,7 @@ def test_what_a_window_fuses_has_the_bits_of_a_short_prompt(twins, settings, for
         if settings.device == "cuda":
             backend, weights, pool = run.sides[0]
             steps = backend.op_list(lambda ops: forward(ops, weights), pool, 1, True).steps
-            assert len(list(fused_launches(steps))) < len(steps)
+            assert len(list(fused_launches(steps, 1))) < len(steps)
 
 
 def test_a_window_with_the_rows_of_a_prompt(twins, settings):

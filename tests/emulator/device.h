@@ -107,6 +107,7 @@ static void cvt_rn_f16_f32(uint16_t &half, float value) { half = half_of(value);
 static void sub_rn_f16x2(uint32_t &a, uint32_t b) { a = half_of(half_at(a, 0) - half_at(b, 0)) | half_of(half_at(a, 1) - half_at(b, 1)) << 16; }
 static void mul_rn_f16x2(uint32_t &a, uint32_t b) { a = half_of(half_at(a, 0) * half_at(b, 0)) | half_of(half_at(a, 1) * half_at(b, 1)) << 16; }
 static void prefetch_global_L2(const void *) {}
+static void ld_acquire_sys_b32(int &value, const volatile int32_t *flag) { value = __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
 static void nothing(const void *) {}
 
 static void dp4a_u32_s32(int &sum, uint32_t a, uint32_t b) {

@@ -70,7 +70,7 @@ INLINE void find_indices(int format, const uint8_t *block, int half, Indices *fo
         }
 }
 
-// This is sign_nibbles for a byte that is repeated throughout its word.
+// Moves bit i of a byte that fills its word to bit 3 of weight i's nibble. Adding 7 carries any single bit there.
 INLINE Words spread_signs(Words repeated) { return ((repeated & 0x88442211) + 0x77777777) & 0x88888888; }
 
 // Returns the sign nibbles of run k, from a byte for each run.

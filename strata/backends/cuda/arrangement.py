@@ -20,12 +20,14 @@ class Fork(NamedTuple, Generic[Each]):
 
 
 def arrange(
-    steps: Sequence[Step], args_of: Callable[[Experts], MoeArgs], decode: bool
+    steps: Sequence[Step], args_of: Callable[[Experts], MoeArgs], decode: bool, multiprocessors: int
 ) -> Iterator[Launch | Fork[Launch]]:
     """Steps are fused only in a `decode` pass, since only there do neighbouring steps share no buffer."""
 
     def launches(run: Sequence[Step]) -> list[Launch]:
-        return list(fused_launches(run) if decode else chain.from_iterable(map(launches_of, run)))
+        if decode:
+            return list(fused_launches(run, multiprocessors))
+        return [launch for step in run for launch in launches_of(step, multiprocessors)]
 
     rest = iter(steps)
     run: list[Step] = []

@@ -126,7 +126,7 @@ class CudaBackend(RecordingBackend):
             return self._doorbell.attached(moe if streamed else self._with_staging(moe, step), calls[step.layer])
 
         def arranged(first: int, end: int) -> Iterator[Launch | Fork[Launch]]:
-            return arrange(steps[first:end], args_of, decode)
+            return arrange(steps[first:end], args_of, decode, self._cuda.multiprocessors)
 
         def items(first: int, end: int) -> Iterator[Item]:
             return chain(feeder.copies(first), compiled(arranged(first, end), streamed), last * (end == len(steps)))
@@ -140,7 +140,7 @@ class CudaBackend(RecordingBackend):
 
         if decode or rows >= self._widest:
             self._widest = max(rows * (not decode), self._widest)
-            compile_together(chain(every_launch(arranged(0, len(steps))), _narrower(steps)))
+            compile_together(chain(every_launch(arranged(0, len(steps))), _narrower(steps, self._cuda.multiprocessors)))
         start = feeder.in_stages(stage, len(steps))
         if streamed:
             start = partial(streamed.run, start)
@@ -154,8 +154,8 @@ class CudaBackend(RecordingBackend):
         )
 
 
-def _narrower(steps: list[Step]) -> Iterator[Launch]:
+def _narrower(steps: list[Step], multiprocessors: int) -> Iterator[Launch]:
     """Yields the same products with smaller tiles, which a shorter chunk may need."""
     for step in steps:
         if isinstance(step, Matmul) and step.tokens > PROMPT_TOKENS:
-            yield from launches_of(step._replace(tokens=PROMPT_TOKENS))
+            yield from launches_of(step._replace(tokens=PROMPT_TOKENS), multiprocessors)

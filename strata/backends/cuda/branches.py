@@ -1,11 +1,11 @@
 """The order of a pass's kernels. It is one chain, which branches in each MoE layer:
 
-    main   ─┬─ dispatch ─┬───────────────────┬─ their gate, up ─┬─ their down ───────┬─ combine ─ … ─ dispatch
-    link    │            ├─ gather gate, up ─┴─ gather down ────┴────────────────────│─ gather for the next layer
-    aside   └─ predict ──┴─ call_host ─ prefetch ─ experts in VRAM ─ shared ─ collect┘
+    main   ─┬─ dispatch ─┬─ shared ──────────┬─ their gate, up ─┬─ their down ─┬─ combine ─ … ─ dispatch
+    link    │            ├─ gather gate, up ─┴─ gather down ────┴──────────────│─ gather for the next layer
+    aside   └─ predict ──┴─ call_host ─ prefetch ─ experts in VRAM ─ collect ──┘
 
 The link keeps PCIe busy from one layer into the next, where only the experts in VRAM and `prefetch` wait for it.
-With nothing to gather, the experts in VRAM are on the main branch, and with no host, the shared expert starts first.
+With nothing to gather, the experts in VRAM and the shared one change places.
 No kernel waits for another branch, so it is no fault if the GPU runs them in turn.
 """
 
@@ -86,7 +86,11 @@ class Branches:
         started, copied, gathers = main.mark(), link.pending(), bool(routed.gather_gate_up)
         dispatched = main.add(routed.dispatch).mark()
         half_gathered = link.add(routed.gather_gate_up, dispatched).mark()
-        main.add([] if gathers else routed.resident, *copied)  # A graph starts a node's first child soonest.
+        # A graph starts a node's first child soonest.
+        if gathers:
+            main.add(fork.shared)
+        else:
+            main.add(routed.resident, *copied)
 
         aside.add(fork.predict if routed.call_host else fork.predict + fork.shared, started)
         aside.add(routed.call_host, dispatched)
@@ -95,5 +99,5 @@ class Branches:
         link.add(routed.gather_ahead, *([] if gathers else prefetched))
         main.add(routed.gathered_gate_up, half_gathered).add(routed.gathered_down, gathered)
         aside.add(routed.resident if gathers else [], *copied)
-        aside.add(fork.shared + routed.collect if routed.call_host else [])
+        aside.add((fork.shared if routed.call_host and not gathers else []) + routed.collect)
         main.join(aside)

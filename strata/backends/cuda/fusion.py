@@ -13,15 +13,15 @@ from strata.backends.steps import Activate, Add, Convolve, DeltaNet, GatedBroadc
 _LONGEST = 4
 
 
-def fused_launches(steps: Sequence[Step]) -> Iterator[Launch]:
+def fused_launches(steps: Sequence[Step], multiprocessors: int) -> Iterator[Launch]:
     first = 0
     while first < len(steps):
-        count, launches = _leading(steps[first : first + _LONGEST])
+        count, launches = _leading(steps[first : first + _LONGEST], multiprocessors)
         yield from launches
         first += count
 
 
-def _leading(steps: Sequence[Step]) -> tuple[int, list[Launch]]:
+def _leading(steps: Sequence[Step], multiprocessors: int) -> tuple[int, list[Launch]]:
     """Returns how many of the first steps go together, and their launches."""
     match steps:
         case [Matmul() as product, *_] if product.tokens >= PROMPT_TOKENS:  # The kernels for tensor cores fuse nothing.
@@ -34,8 +34,8 @@ def _leading(steps: Sequence[Step]) -> tuple[int, list[Launch]]:
             wide = GatedBroadcast(add.x, add.update, 0, add.y, norm.rows, 1, norm.width, add.scale)
             return 2, [norm_launch(norm, wide)]
         case [Matmul() as product, Activate(factor=0) as then, *_] if (then.x, then.values) in _outputs(product):
-            return 2, [matmul_launch(product, then)]
-        case [Matmul() as product, GatedSum() as summed, *_] if launch := _summing(product, summed):
+            return 2, [matmul_launch(product, then, multiprocessors)]
+        case [Matmul() as product, GatedSum() as summed, *_] if launch := _summing(product, summed, multiprocessors):
             return 2, [launch]
         case [Convolve() as before, DeltaNet() as step, Norm(weight_rows=1) as norm, Activate() as gate] if (
             (before.y, norm.y) == (step.qkv, gate.factor)
@@ -44,7 +44,7 @@ def _leading(steps: Sequence[Step]) -> tuple[int, list[Launch]]:
             and gate.values == norm.rows * norm.width
         ):
             return 4, [deltanet_launch(step, before, norm, gate)]
-    return 1, launches_of(steps[0])
+    return 1, launches_of(steps[0], multiprocessors)
 
 
 def _norms(norm: Norm, x: int, rows: int, width: int) -> bool:
@@ -56,9 +56,9 @@ def _outputs(product: Matmul) -> list[tuple[int, int]]:
     return [(y, product.tokens * matrix.rows) for y, matrix in zip(product.y, product.weights, strict=True) if y]
 
 
-def _summing(product: Matmul, summed: GatedSum) -> Launch | None:
+def _summing(product: Matmul, summed: GatedSum, multiprocessors: int) -> Launch | None:
     matrix = product.weights[0]
-    tiling = Tiling.of(product.tokens, matrix, matrix.rows)._replace(team_rows=summed.streams)
+    tiling = Tiling.of(product.tokens, matrix)._replace(team_rows=summed.streams)
     is_logits = _outputs(product) == [(summed.logits, summed.tokens * summed.streams * summed.width)]
     if (
         not is_logits
@@ -68,6 +68,7 @@ def _summing(product: Matmul, summed: GatedSum) -> Launch | None:
         or summed.streams * tiling.tokens > WARP
     ):
         return None
+    tiling = tiling.filling(multiprocessors, product.tokens, (matrix.rows,))
     module = tiling.module("matmul.cu", WEIGHTS=matrix.format_name, GATED_SUM=1)
     grid = tiling.tiles(product.tokens), tiling.bands(matrix.rows)
     return Launch(module, "matmul_and_sum", grid, tiling.threads, (product, summed, tiling.rounds))

@@ -30,7 +30,7 @@ def absent(kind: type[steps.Step]) -> tuple[int, ...]:
     return (0,) * (dtype_of(kind).itemsize // 8)
 
 
-def launches_of(step: steps.Step) -> list[Launch]:
+def launches_of(step: steps.Step, multiprocessors: int) -> list[Launch]:
     match step:
         case steps.Embed():
             module = Module("embed.cu", (("WEIGHTS", step.table.format_name),))
@@ -60,7 +60,7 @@ def launches_of(step: steps.Step) -> list[Launch]:
         case steps.Combine():
             return [Launch(ROWS, "combine", (blocks(step.width, THREADS), step.tokens), THREADS, (step,))]
         case steps.Matmul():
-            return [matmul_launch(step, absent(steps.Activate))]
+            return [matmul_launch(step, absent(steps.Activate), multiprocessors)]
         case steps.Attention():
             return _attention_launches(step)
     raise TypeError(f"no kernel for {type(step).__name__}")
@@ -80,13 +80,13 @@ def deltanet_launch(step: steps.DeltaNet, *around: steps.Step) -> Launch:
     return Launch(module, "deltanet", (step.value_heads, step.batch.sequences), 2 * step.size, (step, *others))
 
 
-def matmul_launch(step: steps.Matmul, then: tuple[object, ...]) -> Launch:
-    tiling = Tiling.of(step.tokens, step.weights[0], sum(matrix.rows for matrix in step.weights))
-    module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name)
-    bands, tiles = sum(tiling.bands(matrix.rows) for matrix in step.weights), tiling.tiles(step.tokens)
+def matmul_launch(step: steps.Matmul, then: tuple[object, ...], multiprocessors: int) -> Launch:
+    tiling, rows = Tiling.of(step.tokens, step.weights[0]), tuple(matrix.rows for matrix in step.weights)
+    module, tiles = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name), tiling.tiles(step.tokens)
     if tiling.tensor_cores:
-        return Launch(module, "matmul", (bands, tiles), tiling.threads, (step,))
-    return Launch(module, "matmul", (tiles, bands), tiling.threads, (step, then, tiling.rounds))
+        return Launch(module, "matmul", (sum(map(tiling.bands, rows)), tiles), tiling.threads, (step,))
+    tiling = tiling.filling(multiprocessors, step.tokens, rows)
+    return Launch(module, "matmul", (tiles, sum(map(tiling.bands, rows))), tiling.threads, (step, then, tiling.rounds))
 
 
 def _select_launches(step: steps.Select) -> list[Launch]:

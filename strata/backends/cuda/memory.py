@@ -42,6 +42,7 @@ class CudaMemory(Memory):
         super().__init__()
         self.kernels = StreamQueue()  # Every pass runs on it.
         self.stream = self.kernels.stream
+        self.multiprocessors: int = runtime.getDeviceProperties(0)["multiProcessorCount"]
         self._pins: list[tuple[int, int, int]] = []  # (host address, bytes, the GPU's address)
         self._vram: list[int] = []
         self._slabs = Slabs(self.allocate_vram)

@@ -1,6 +1,7 @@
 """How a matrix product is shared out among blocks and warps, and the module that is compiled for that."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from strata.backends.cuda.modules import Module
@@ -10,9 +11,9 @@ from strata.pack.formats import FORMATS
 
 WARP = 32
 _LANE, _MOST_ROUNDS = 16, 8  # These must match multiply.cuh.
-_LEAST_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 4, 20, 8
+_DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 16, 20, 8
 _TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
-_BUSY_WARPS = 4096  # This many saturate a large GPU's memory.
+PER_SM = 1
 _WIDE_TOKENS = 512  # From here on, a dense matrix's tiles are twice as large each way.
 _SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
 AHEAD = 1
@@ -39,8 +40,8 @@ class Tiling(NamedTuple):
     rounds: int = 1
 
     @staticmethod
-    def of(tokens: int, matrix: Matrix, rows: int) -> "Tiling":
-        """Chooses a tiling for `rows` dense rows in all, which have that matrix's format and length."""
+    def of(tokens: int, matrix: Matrix) -> "Tiling":
+        """Chooses a tiling for dense rows that have this matrix's format and length."""
         if suits_tensor_cores(tokens, [matrix]):
             return Tiling(16, 128, 8, tensor_cores=True) if tokens >= _WIDE_TOKENS else NARROW_PROMPT
         # The team sets the order of a sum, so only the length of a row may set the team.
@@ -48,9 +49,11 @@ class Tiling(NamedTuple):
         team = blocks(matrix.cols, _LANE * WARP * steps)
         held = steps * (2 if FORMATS[matrix.format].block == 1 else 1)
         tile = 1 if tokens == 1 or held > 2 else _TILE_TOKENS // steps
-        team_rows, warps = max(_HELD_ROWS // held, 1), team * blocks(_LEAST_WARPS, team)
-        rounds = rows * team * blocks(tokens, tile) // (team_rows * _BUSY_WARPS)
-        return Tiling(team_rows, tile, warps, team, matrix.cols, rounds=min(max(rounds, 1), _MOST_ROUNDS))
+        return Tiling(max(_HELD_ROWS // held, 1), tile, team * max(_DENSE_WARPS // team, 1), team, matrix.cols)
+
+    def filling(self, multiprocessors: int, tokens: int, rows: tuple[int, ...]) -> "Tiling":
+        """Sets the rounds so that the blocks run in as few waves as they can, since each prepares the inputs anew."""
+        return _filling(self, multiprocessors * PER_SM, self.tiles(tokens), rows)
 
     @staticmethod
     def of_experts(tokens: int, cols: int, rows: int) -> "Tiling":
@@ -73,6 +76,12 @@ class Tiling(NamedTuple):
     @property
     def threads(self) -> int:
         return self.warps * WARP
+
+
+@cache
+def _filling(tiling: Tiling, multiprocessors: int, tiles: int, rows: tuple[int, ...]) -> Tiling:
+    choices = (tiling._replace(rounds=rounds) for rounds in range(1, _MOST_ROUNDS + 1))
+    return min(choices, key=lambda each: blocks(sum(map(each.bands, rows)) * tiles, multiprocessors))
 
 
 NARROW_PROMPT = Tiling(16, 64, 4, tensor_cores=True)

@@ -65,7 +65,7 @@ def memGetInfo():
 
 
 def getDeviceProperties(device):
-    return {"name": b"Emulated GPU", "major": 7, "minor": 5}
+    return {"name": b"Emulated GPU", "major": 7, "minor": 5, "multiProcessorCount": 2}
 
 
 def driverGetVersion():
