@@ -3,7 +3,7 @@
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from strata.chat.responder import Responder
 from strata.config.compose import compose_request
 from strata.config.serving import everyday
 from strata.engine.engine import Engine
+from strata.engine.job import Client, Job
 from strata.engine.opening import open_engine
 from strata.engine.request import Done, Event, Request, Tokens
 from strata.engine.scheduler import Scheduler
@@ -31,19 +32,22 @@ class _Timed(NamedTuple):
 
 def _timing(scheduler: Scheduler) -> SimpleQueue[_Timed]:
     """Makes the scheduler report each request's time from its first token to its last, with every wait in it."""
-    timings, answer = SimpleQueue[_Timed](), scheduler.answer
+    timings, add = SimpleQueue[_Timed](), scheduler.add
 
-    def timed(request: Request, is_cancelled: Callable[[], bool]) -> Iterator[Event]:
-        tokens, stamps = list[int](), []
-        for event in answer(request, is_cancelled):
+    def timed(request: Request, client: Client) -> Job:
+        tokens, stamps = list[int](), list[float]()
+
+        def emit(event: Event | BaseException) -> None:
             if isinstance(event, Tokens):
-                tokens += event.ids
+                tokens.extend(event.ids)
                 stamps.append(time.perf_counter())
             elif isinstance(event, Done):
                 timings.put(_Timed(request.prompt, tokens, 1e3 * (stamps[-1] - stamps[0]) / (len(tokens) - 1)))
-            yield event
+            client.emit(event)
 
-    scheduler.answer = timed  # type: ignore[method-assign]
+        return add(request, client._replace(emit=emit))
+
+    scheduler.add = timed  # type: ignore[method-assign]
     return timings
 
 

@@ -8,9 +8,9 @@ typedef struct {
     int start, tokens, length, width;
 } Recent;
 
-// `row` is the pass's row `index`. `x` has all of the pass's rows, and `histories` all slots.
-INLINE Recent recent_of(Row row, int index, const float *x, float *histories, int length, int width) {
-    Recent recent = {x + (int64_t)row.first * width, histories + (int64_t)row.slot * length * width, row.position - (index - row.first), row.length, length, width};
+// `row` is the pass's row `index`. `x` has all of the pass's rows.
+INLINE Recent recent_of(Row row, int index, const float *x, PerSlot history, int length, int width) {
+    Recent recent = {x + (int64_t)row.first * width, (float *)of_slot(history, row.slot), row.position - (index - row.first), row.length, length, width};
     return recent;
 }
 

@@ -7,6 +7,8 @@
 
 enum { GATE, UP, DOWN, PARTS };
 
+INLINE void *of_slot(PerSlot buffer, int slot) { return slot ? buffer.second + (slot - 1) * buffer.stride : buffer.first; }
+
 // Returns where the pool keeps a position of the sequence in `slot`.
 INLINE int pool_position(const BlockTable *table, int slot, int position) {
     return table->blocks[slot * table->per_slot + position / KV_BLOCK] * KV_BLOCK + position % KV_BLOCK;

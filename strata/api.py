@@ -75,7 +75,7 @@ class ChatMessage(dict[str, Any]):
 
 
 class LoadedModel:
-    """`load` returns this. Threads may share it, and their requests queue."""
+    """`load` returns this. Threads may share it, and their requests run together."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._tokenizer = engine, engine.facts.pack.tokenizer

@@ -80,21 +80,22 @@ static void delta_head(const void *args, int job, int end) {
     const DeltaNet *s = args;
     Row first = s->batch.segments[job / s->value_heads];
     int size = s->size, position = first.position, update_size = 3 * size, head = job % s->value_heads;
-    int64_t own = first.slot * s->value_heads + head;
-    float *state = s->state + own * size * size, *pending = s->pending + own * MAX_WINDOW * update_size;
+    float *state = (float *)of_slot(s->state, first.slot) + head * size * size;
+    float *pending = (float *)of_slot(s->pending, first.slot) + head * MAX_WINDOW * update_size;
+    int32_t *reached = (int32_t *)of_slot(s->reached, first.slot) + head;
 #ifdef __x86_64__
     unsigned control = __builtin_ia32_stmxcsr();
     __builtin_ia32_ldmxcsr(control | 0x8000);  // This flushes subnormals, which are slow, and through which a decaying state passes.
 #endif
     if (position == 0) memset(state, 0, size * size * sizeof *state);
-    int accepted = position ? min(position - s->reached[own], MAX_WINDOW) : 0;
+    int accepted = position ? min(position - *reached, MAX_WINDOW) : 0;
     for (int i = 0; i < accepted; i++) write_state(state, pending + i * update_size, size);
 
     bool window = s->batch.decode;
     float trial[MAX_STATE_SIZE * MAX_STATE_SIZE];
     if (window) state = memcpy(trial, state, size * size * sizeof *state);
     for (int t = 0; t < first.length; t++) delta_token(s, first.first + t, head, state, pending + t % MAX_WINDOW * update_size);
-    s->reached[own] = window ? position : position + first.length;
+    *reached = window ? position : position + first.length;
 #ifdef __x86_64__
     __builtin_ia32_ldmxcsr(control);
 #endif

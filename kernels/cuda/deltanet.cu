@@ -95,15 +95,16 @@ INLINE void norm_and_gate(const Token &token, int64_t row, const Norm &norm, con
 KERNEL __launch_bounds__(THREADS) deltanet(DeltaNet s, Convolve before, Norm norm, Activate gate) {
     __shared__ Token batch[BATCH];
     Row sequence = s.batch.segments[blockIdx.y];
-    int head = blockIdx.x, pair = threadIdx.x / 4, own = sequence.slot * (int)s.value_heads + head;
-    float4 *state = (float4 *)s.state + own * SIZE * QUADS;
-    float *pending = s.pending + own * MAX_WINDOW * 3 * SIZE;
+    int head = blockIdx.x, pair = threadIdx.x / 4;
+    float4 *state = (float4 *)of_slot(s.state, sequence.slot) + head * SIZE * QUADS;
+    float *pending = (float *)of_slot(s.pending, sequence.slot) + head * MAX_WINDOW * 3 * SIZE;
+    int32_t *own_reached = (int32_t *)of_slot(s.reached, sequence.slot) + head;
     bool window = s.batch.decode;
 
     // All that comes from an earlier pass is loaded at once, before the wait for this pass's inputs.
     Columns columns;
     columns.load(state);
-    int position = sequence.position, reached = s.reached[own];
+    int position = sequence.position, reached = *own_reached;
     float rate = s.rates[head], bias = s.bias[head];
     if (threadIdx.x < 3 * QUADS) prefetch(pending + 4 * threadIdx.x);
     if (FUSED && threadIdx.x < 3 * QUADS) {
@@ -145,7 +146,7 @@ KERNEL __launch_bounds__(THREADS) deltanet(DeltaNet s, Convolve before, Norm nor
         }
     }
     if (!window) columns.store(state);
-    if (threadIdx.x == 0) s.reached[own] = window ? position : position + sequence.length;
+    if (threadIdx.x == 0) *own_reached = window ? position : position + sequence.length;
     if (!FUSED) return;
     __syncthreads();
     for (int t = warp_id(); t < sequence.length; t += THREADS / WARP) norm_and_gate(batch[t], (sequence.first + t) * s.value_heads + head, norm, gate);

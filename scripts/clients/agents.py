@@ -7,7 +7,7 @@ import json
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from subprocess import CompletedProcess
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from scripts.clients.isolated import Home, empty_home
+from strata.engine.job import Client, Job
 from strata.engine.request import Event, Progress, Request
 from strata.engine.scheduler import Scheduler
 from tests.chat.scripted import ScriptedEngine, call_text, tokenizer_metadata
@@ -96,15 +97,17 @@ def _engine(family: str, script: Callable[[str], str], folder: Path) -> Scripted
 
 def _noting_reuse(scheduler: Scheduler) -> dict[tuple[int, ...], int]:
     """Returns a dict that gains each prompt's reused tokens."""
-    reused, answer = {}, scheduler.answer
+    reused, add = {}, scheduler.add
 
-    def noting(request: Request, is_cancelled: Callable[[], bool]) -> Iterator[Event]:
-        for event in answer(request, is_cancelled):
+    def noting(request: Request, client: Client) -> Job:
+        def emit(event: Event | BaseException) -> None:
             if isinstance(event, Progress):
                 reused.setdefault(tuple(request.prompt), event.reused)
-            yield event
+            client.emit(event)
 
-    scheduler.answer = noting
+        return add(request, client._replace(emit=emit))
+
+    scheduler.add = noting
     return reused
 
 

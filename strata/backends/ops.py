@@ -185,35 +185,57 @@ class Storage(Protocol):
         """Loads a small tensor. One `for_experts` must be at hand wherever an expert is computed."""
 
 
-class StatePool(Protocol):
-    """The state of several sequences, each in a slot. At first, each slot has KV blocks of its own."""
+class SlotOptions(NamedTuple):
+    count: int = 1
+    borrows: bool = False  # If set, the slots past the first keep their state in blocks of the KV pool.
 
+
+ONE_SLOT = SlotOptions()
+
+
+class StatePool(Protocol):
+    """The state of several sequences, each in a slot. At first, every slot's table lists all blocks in order."""
+
+    slots: int
+    blocks: int  # All slots share this many blocks of KV_BLOCK positions.
+    borrowed_blocks: int  # Slot 1 overwrites this many of the last blocks, slot 2 as many before them, and so on.
     checkpoint_bytes: int
     span_bytes: int
 
-    def assign_blocks(self, slot: int, blocks: Sequence[int]) -> None:
-        """Gives the slot's first positions these blocks of the pool."""
+    def assign_blocks(self, slot: int, blocks: Sequence[int], first: int = 0) -> None:
+        """Writes these blocks to the slot's table, from its entry `first` on."""
+
+    def copy_block(self, target: int, source: int) -> None: ...
 
     def checkpoint(self, slot: int) -> Checkpoint:
-        """Copies all state that is not kept by position, and the first row of each saved activation."""
+        """Copies all state that is not kept by position, with the first row of each saved activation that is kept."""
 
     def restore(self, slot: int, checkpoint: Checkpoint) -> None:
         """The next pass may then start wherever it could have, if no cell before that has been overwritten."""
 
-    def read_span(self, slot: int, index: int) -> Cells:
+    def read_span(self, slot: int, index: int, end: int) -> Cells:
         """Copies the state that is kept by position, for the KV_SPAN positions from `index * KV_SPAN` on.
 
-        The slot must have its own blocks.
+        It leaves out the blocks from position `end` on, which the slot need not have. So does `write_span`.
         """
 
-    def write_span(self, slot: int, index: int, cells: Cells) -> None: ...
+    def write_span(self, slot: int, index: int, end: int, cells: Cells) -> None: ...
+
+    def turn_to(self, slot: int, rows: range = range(0)) -> None:
+        """Lets passes load what was saved for that slot, which had these `rows` of the last pass.
+
+        Its rows take the place of the first ones, so a pass's sequences must have their turns in order.
+        """
 
 
 class Backend(Storage, Protocol):
     @property
     def on_host(self) -> Storage: ...
 
-    def states(self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: int = 1) -> StatePool: ...
+    def states(
+        self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: SlotOptions = ONE_SLOT
+    ) -> StatePool:
+        """One sequence may have that many `positions`, and so may all together."""
 
     def set_decode_options(self, options: DecodeOptions) -> None:
         """Call it once, after the fill and before any pass is recorded."""

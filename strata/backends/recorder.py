@@ -168,7 +168,7 @@ class Recorder:
 
     def convolve(self, x: Buffer, weights: Vector, state: ConvolutionShape) -> Buffer:
         assert x.width == state.channels and weights.size == state.taps * state.channels
-        y, [history] = self._take(x.rows, x.width), self._states.addresses[state]
+        y, [history] = self._take(x.rows, x.width), self._states.buffers[state]
         sizes = x.rows, x.width, state.taps, state.dilation, state.history_length
         self.steps.append(steps.Convolve(x.address, weights.address, self._batch, history, y.address, *sizes))
         return y
@@ -178,7 +178,7 @@ class Recorder:
     ) -> Buffer:
         assert qkv.width == state.channels and beta.width == alpha.width == rates.size == bias.size == state.value_heads
         y = self._take(qkv.rows, state.value_heads * state.size)
-        matrices, pending, reached = self._states.addresses[state]
+        matrices, pending, reached = self._states.buffers[state]
         inputs = qkv.address, beta.address, alpha.address, rates.address, bias.address, self._batch
         sizes = y.rows, state.key_heads, state.value_heads, state.size, state.grouped
         self.steps.append(steps.DeltaNet(*inputs, matrices, pending, reached, y.address, *sizes))
@@ -186,7 +186,7 @@ class Recorder:
 
     def select(self, q: Buffer, k: Buffer, key_norm: Vector, state: IndexerShape) -> steps.Selection:
         assert q.width == state.heads * state.size and k.width == key_norm.size == state.size
-        pool, (history, keys) = self._states, self._states.addresses[state]
+        pool, [history], keys = self._states, self._states.buffers[state], self._states.addresses[state]
         key_count, max_blocks = pool.pool_positions // state.block_size, pool.positions // state.block_size + 1
         rotated_q, scores = self._take(q.rows, q.width), self._take(min(q.rows, _SCORED_TOKENS), max_blocks)
         selection = steps.Selection(self._take(q.rows, state.budget + 1).address, state.block_size, state.budget)
@@ -265,7 +265,7 @@ class Recorder:
         self.steps.append(steps.GatedBroadcast(0, x.address, 0, self.load(saved).address, x.rows, 1, x.width, 1.0))
 
     def load(self, saved: SavedShape) -> Buffer:
-        return Buffer(self._states.addresses[saved][0], self._tokens, saved.width)
+        return Buffer(self._states.addresses[saved], self._tokens, saved.width)
 
     def last(self, x: Buffer) -> Buffer:
         return _from_row(x, x.rows - 1)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from strata.backends import steps
 from strata.backends.limits import MAX_WINDOW, PROMPT_TOKENS
 from strata.backends.memory import Memory, bytes_at
-from strata.backends.ops import DecodeOptions, Forward, Output
+from strata.backends.ops import ONE_SLOT, DecodeOptions, Forward, Output, SlotOptions
 from strata.backends.recorder import Buffer, Feed, Recorder
 from strata.backends.shapes import KvOptions, StateShape
 from strata.backends.states import NativeStates
@@ -49,8 +49,10 @@ class RecordingBackend(NativeStorage):
         # A feed may be written before the first step, so it can share no block with an activation.
         self._activations, self._feeds = Workspace(memory.allocate_vram), Workspace(memory.allocate_vram)
 
-    def states(self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: int = 1) -> NativeStates:
-        return NativeStates(self._memory, shapes, positions, slots, kv)
+    def states(
+        self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: SlotOptions = ONE_SLOT
+    ) -> NativeStates:
+        return NativeStates(self._memory, shapes, positions, kv, slots)
 
     def set_decode_options(self, options: DecodeOptions) -> None:
         self._options = options

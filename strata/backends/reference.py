@@ -9,9 +9,19 @@ from numpy.typing import NDArray
 from torch.nn.functional import silu
 
 from strata.backends.forms import SOFTMAX, SWIGLU, Biased, ExpertForm, Formula, RouterRule
-from strata.backends.limits import KV_SPAN, MAX_WINDOW
+from strata.backends.limits import KV_BLOCK, KV_SPAN, MAX_WINDOW
 from strata.backends.memory import bytes_at
-from strata.backends.ops import DecodeOptions, ExpertStore, Forward, Output, Program, RowIds, Segment
+from strata.backends.ops import (
+    ONE_SLOT,
+    DecodeOptions,
+    ExpertStore,
+    Forward,
+    Output,
+    Program,
+    RowIds,
+    Segment,
+    SlotOptions,
+)
 from strata.backends.reference_math import Routing, choose, evaluate, mix, rotate, through_int8
 from strata.backends.shapes import (
     AttentionShape,
@@ -26,32 +36,44 @@ from strata.backends.structs import Served
 from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
 
-State = dict[StateShape, dict[int, torch.Tensor]]  # One sequence has a tensor for each shape and position.
+State = dict[StateShape, dict[int, torch.Tensor]]  # It has a tensor for each shape and position.
 
 
 class ReferenceStates:
-    checkpoint_bytes = span_bytes = 0  # Its copies share their tensors.
+    checkpoint_bytes = span_bytes = borrowed_blocks = 0  # Its copies share their tensors.
 
-    def __init__(self, shapes: Sequence[StateShape], kv: KvOptions, slots: int) -> None:
-        self.slots: list[State] = [{shape: {} for shape in shapes} for _ in range(slots)]
-        self.int8 = kv.dtype == "int8"
+    def __init__(self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: int) -> None:
+        self.slots, self.blocks, self.int8 = slots, -(-positions // KV_BLOCK), kv.dtype == "int8"
+        self.pool: State = {shape: {} for shape in shapes if isinstance(shape, AttentionShape) and not shape.window}
+        self.own: list[State] = [{shape: {} for shape in shapes if shape not in self.pool} for _ in range(slots)]
+        self._tables = [list(range(self.blocks)) for _ in range(slots)]
 
-    def assign_blocks(self, slot: int, blocks: Sequence[int]) -> None:
-        """Does nothing, since where a position is stored changes no result."""
+    def pool_position(self, slot: int, position: int) -> int:
+        return self._tables[slot][position // KV_BLOCK] * KV_BLOCK + position % KV_BLOCK
+
+    def assign_blocks(self, slot: int, blocks: Sequence[int], first: int = 0) -> None:
+        self._tables[slot][first : first + len(blocks)] = blocks
+
+    def copy_block(self, target: int, source: int) -> None:
+        for rows in self.pool.values():
+            rows |= {at + (target - source) * KV_BLOCK: row for at, row in rows.items() if at // KV_BLOCK == source}
 
     def checkpoint(self, slot: int) -> State:
-        return {shape: dict(rows) for shape, rows in self.slots[slot].items()}
+        return {shape: dict(rows) for shape, rows in self.own[slot].items()}
 
     def restore(self, slot: int, checkpoint: State) -> None:
-        for shape, rows in checkpoint.items():
-            self.slots[slot][shape].update(rows)
+        self.own[slot] = {shape: dict(rows) for shape, rows in checkpoint.items()}
 
-    def read_span(self, slot: int, index: int) -> State:
-        by_position = {shape: rows for shape, rows in self.slots[slot].items() if isinstance(shape, AttentionShape)}
-        return {shape: {at: rows[at] for at in rows if at // KV_SPAN == index} for shape, rows in by_position.items()}
+    def read_span(self, slot: int, index: int, end: int) -> State:
+        places = {at: self.pool_position(slot, at) for at in range(index * KV_SPAN, min((index + 1) * KV_SPAN, end))}
+        return {shape: {at: rows[place] for at, place in places.items()} for shape, rows in self.pool.items()}
 
-    def write_span(self, slot: int, index: int, cells: State) -> None:
-        self.restore(slot, cells)
+    def write_span(self, slot: int, index: int, end: int, cells: State) -> None:
+        for shape, rows in cells.items():
+            self.pool[shape] |= {self.pool_position(slot, at): row for at, row in rows.items() if at < end}
+
+    def turn_to(self, slot: int, rows: range = range(0)) -> None:
+        """Does nothing, since each sequence runs apart, and saves to its own slot."""
 
 
 class ReferenceBackend:
@@ -68,8 +90,10 @@ class ReferenceBackend:
     def vector(self, values: NDArray[np.float32], for_experts: bool = False) -> torch.Tensor:
         return torch.tensor(values)
 
-    def states(self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: int = 1) -> ReferenceStates:
-        return ReferenceStates(shapes, kv, slots)
+    def states(
+        self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: SlotOptions = ONE_SLOT
+    ) -> ReferenceStates:
+        return ReferenceStates(shapes, positions, kv, slots.count)
 
     def set_decode_options(self, options: DecodeOptions) -> None:
         """Lookahead changes no result, so there is none."""
@@ -96,7 +120,7 @@ class ReferenceBackend:
 class _ReferenceOps:
     def __init__(self, store: ExpertStore, states: ReferenceStates, segment: Segment, skip_rank: int) -> None:
         self._store, self._segment, self._skip_rank = store, segment, skip_rank
-        self._state, self._int8 = states.slots[segment.slot], states.int8
+        self._states, self._state, self._int8 = states, states.own[segment.slot], states.int8
         self._tokens, self._start = torch.tensor(segment.tokens), segment.position
         self._positions = self._start + torch.arange(len(segment.tokens))
         self.routing = np.zeros((2, store.layout.layers, len(segment.tokens), store.layout.top_k), np.int32)
@@ -209,8 +233,12 @@ class _ReferenceOps:
 
     def _history(self, x: torch.Tensor, state: StateShape) -> torch.Tensor:
         """Notes this pass's rows, and returns those of every position so far."""
-        self._state[state].update(enumerate(x, self._start))
-        return torch.stack([self._state[state][position] for position in range(self._start + len(x))])
+        states, places = self._states, list(range(self._start + len(x)))
+        if state in states.pool:
+            places = [states.pool_position(self._segment.slot, position) for position in places]
+        rows = (states.pool if state in states.pool else self._state)[state]
+        rows.update(zip(places[self._start :], x, strict=True))
+        return torch.stack([rows[place] for place in places])
 
     def route(self, logits: torch.Tensor, layer: int, rule: RouterRule = SOFTMAX) -> Routing:
         routing = Routing(layer, *choose(logits, self._store.layout.top_k, rule))

@@ -125,10 +125,11 @@ class DeltaNetShape:
 
 @dataclass(frozen=True, eq=False)
 class SavedShape:
-    """An activation that one pass saves for a later one. Only the sequence in slot 0 can use it."""
+    """An activation that one pass saves for a later one. `StatePool.turn_to` says whose it is."""
 
     rows: int
     width: int
+    is_kept: bool = True  # If set, each sequence has its own first row, which outlasts the passes of others.
 
 
 StateShape = AttentionShape | IndexerShape | ConvolutionShape | DeltaNetShape | SavedShape

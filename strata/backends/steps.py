@@ -54,6 +54,17 @@ class BlockTable(NamedTuple):
     per_slot: int = 0
 
 
+class PerSlot(NamedTuple):
+    """A buffer of which each slot has one. Those from slot 1 on are evenly spaced."""
+
+    first: Bytes = 0
+    second: Bytes = 0
+    stride: int = 0
+
+    def of(self, slot: int) -> int:
+        return self.second + (slot - 1) * self.stride if slot else self.first
+
+
 class Embed(NamedTuple):
     """y[t] = scale * table[ids[t]], or table[t] without ids."""
 
@@ -151,7 +162,7 @@ class Convolve(NamedTuple):
     x: ConstFloats  # [T, channels]
     weights: ConstFloats  # [taps, channels]
     batch: Batch
-    history: Floats  # [slots, history_length, channels], by position. Rejected tokens overwrite nothing that is needed.
+    history: PerSlot  # [history_length, channels], by position. Rejected tokens overwrite nothing that is needed.
     y: Floats
     tokens: int
     channels: int
@@ -173,9 +184,9 @@ class DeltaNet(NamedTuple):
     rates: ConstFloats  # [value_heads]: a token's decay is exp(rate * softplus(alpha + bias)).
     bias: ConstFloats
     batch: Batch
-    state: Floats  # [slots, value_heads, size, size], in the backend's own order.
-    pending: Floats  # [slots, value_heads, MAX_WINDOW, 3, size]: k, the change along k, and the decay.
-    reached: Int32s  # [slots, value_heads]: the position of `state`.
+    state: PerSlot  # [value_heads, size, size], in the backend's own order.
+    pending: PerSlot  # [value_heads, MAX_WINDOW, 3, size]: k, the change along k, and the decay.
+    reached: PerSlot  # [value_heads] int32: the position of `state`.
     y: Floats  # [T, value_heads, size]
     tokens: int
     key_heads: int
@@ -216,7 +227,7 @@ class Select(NamedTuple):
     rope: Rope
     batch: Batch
     table: BlockTable
-    history: Floats  # [slots, history_length, size]: k by position.
+    history: PerSlot  # [history_length, size]: k by position.
     block_keys: Floats  # [key_count, size], in the backend's own order.
     rotated_q: Floats
     scores: Floats  # [score_rows, max_blocks]: the tokens take turns.

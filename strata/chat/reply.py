@@ -11,7 +11,7 @@ from strata.chat.parsing.parser import Part, Verbatim
 from strata.chat.parsing.stops import Stops
 from strata.chat.prompt import Prompt
 from strata.chat.request import ChatRequest, Options, TextRequest
-from strata.engine.request import Done, Progress, Stream, Tokens
+from strata.engine.request import Activity, Done, Progress, Stream, Tokens
 from strata.engine.scores import Score
 from strata.pack.tokenizer import Tokenizer
 
@@ -42,6 +42,10 @@ class Reply:
         self._most_calls = 1 if isinstance(request, ChatRequest) and not request.parallel_tool_calls else None
         self._is_cancelled = self._is_complete = self._has_begun = False
         weakref.finalize(self, stream.cancel)
+
+    @property
+    def activity(self) -> Activity:
+        return self._stream.activity
 
     def cancel(self) -> None:
         """Any thread may call it. The reader does not wait for the engine."""

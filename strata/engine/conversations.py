@@ -49,7 +49,7 @@ class ConversationStore:
         kept = self._fitting(kept, held, room)
         if parked in kept:
             self.parked = [each for each in kept if each is not parked]
-            live.spans += [self._states.read_span(slot, index) for index in missing]
+            live.spans += [self._states.read_span(slot, index, len(live.tokens)) for index in missing]
             if saves_end:
                 checkpoints[len(live.tokens)] = Saved(self._states.checkpoint(slot), at_break=False)
             self.parked.append(parked)

@@ -11,6 +11,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
+from strata.engine.job import Client
 from strata.engine.loading import load
 from strata.engine.request import Request, Stream
 from strata.engine.sampling import Suppressing, token_ids
@@ -20,7 +21,7 @@ from strata.errors import StrataError
 from strata.planner.plan import ModelFacts, Plan
 
 Result = TypeVar("Result")
-_Job = Callable[[Scheduler], None]
+_Task = Callable[[Scheduler], None]
 
 
 class Engine:
@@ -33,13 +34,13 @@ class Engine:
         self.close = weakref.finalize(self, self._owner.close)  # It cancels all requests, and frees the memory.
 
     def submit(self, request: Request) -> Stream:
-        """Refuses a bad request at once. A good one is answered after those before it."""
+        """Refuses a bad request at once. Good ones start in order, and up to `parallel` run together."""
         self.require_open()
         request.check(self.facts, self.plan.max_context)
         if banned := self._suppressed:
             request = replace(request, sampler=Suppressing(sampler=request.sampler, ids=banned))
         stream = Stream(request, self._owner.require_open)
-        self._owner.add(partial(self._owner.answer, stream))
+        self._owner.add(partial(self._owner.enqueue, stream))
         return stream
 
     def call(self, work: Callable[[Scheduler], Result]) -> Result:
@@ -67,7 +68,7 @@ class _Owner:
 
     def __init__(self, scheduler: Scheduler, resources: ExitStack) -> None:
         self._process, self._is_open = os.getpid(), True
-        self._jobs, self._lock = SimpleQueue[_Job | None](), threading.RLock()
+        self._tasks, self._lock = SimpleQueue[_Task | None](), threading.RLock()
         # Only the thread holds the scheduler, so the prompt cache's checkpoints are freed when it ends.
         self._scheduler = weakref.ref(scheduler)
         self._thread = threading.Thread(target=self._serve, args=(scheduler, resources), name="engine", daemon=True)
@@ -79,18 +80,14 @@ class _Owner:
         if not self._is_open:
             raise StrataError("The model is closed. Use it inside its `with` block.")
 
-    def add(self, job: _Job) -> None:
+    def add(self, task: _Task) -> None:
         self.require_open()  # In a forked child the lock may be held for ever.
         with self._lock:
             self.require_open()
-            self._jobs.put(job)
+            self._tasks.put(task)
 
-    def answer(self, stream: Stream, scheduler: Scheduler) -> None:
-        try:
-            for event in scheduler.answer(stream.request, lambda: stream.is_cancelled or not self._is_open):
-                stream.events.put(event)
-        except BaseException as error:  # It fails this request alone.
-            stream.events.put(error)
+    def enqueue(self, stream: Stream, scheduler: Scheduler) -> None:
+        scheduler.add(stream.request, Client(stream.put, lambda: stream.is_cancelled or not self._is_open))
 
     def snapshot(self) -> Snapshot | None:
         if os.getpid() != self._process:
@@ -105,17 +102,26 @@ class _Owner:
             return
         with self._lock:
             self._is_open = False
-            self._jobs.put(None)
+            self._tasks.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _serve(self, scheduler: Scheduler, resources: ExitStack) -> None:
         with resources:
-            while job := self._jobs.get():
-                job(scheduler)
+            while task := self._tasks.get():
+                task(scheduler)
+                while scheduler.is_busy and self._tasks.empty():
+                    scheduler.step()
+            _drain(scheduler)
+
+
+def _drain(scheduler: Scheduler) -> None:
+    while scheduler.is_busy:
+        scheduler.step()
 
 
 def _call(work: Callable[[Scheduler], Result], result: Future[Result], scheduler: Scheduler) -> None:
+    _drain(scheduler)
     try:
         result.set_result(work(scheduler))
     except BaseException as error:

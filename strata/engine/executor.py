@@ -1,10 +1,11 @@
-"""Runs a sequence's passes on a backend: prompt chunks and decode windows, each recorded once for its width."""
+"""Runs passes on a backend: a sequence's prompt chunk, or decode windows of several. Each shape is recorded once."""
 
 import time
 from functools import cache, lru_cache
 
 from strata.backends.limits import MAX_WINDOW
 from strata.backends.ops import Backend, Output, Program
+from strata.engine.blocks import BlockPool
 from strata.engine.mtp_drafter import MtpDrafter
 from strata.engine.request import check_tokens
 from strata.engine.sequence import Sequence
@@ -14,6 +15,8 @@ from strata.planner.plan import Plan
 from strata.tiers.store import TieredStore
 
 _KEPT_CHUNKS = 16  # A prompt's last chunk may have any width, so only the latest of those programs are kept.
+
+Batch = list[tuple[Sequence, list[int]]]  # Each sequence comes with its next tokens.
 
 
 class Executor:
@@ -28,39 +31,42 @@ class Executor:
         vocabulary: int,
     ) -> None:
         self.store, self.tiering, self._backend, self._positions = store, tiering, backend, plan.max_context
-        self.states = states = backend.states(weights.shapes, plan.max_context, plan.kv)
-        self._chunk = min(plan.chunk, plan.max_context)
+        self.states = states = backend.states(weights.shapes, plan.max_context, plan.kv, plan.slots)
+        self.pool, self._chunk = BlockPool(states), min(plan.chunk, plan.max_context)
         self.drafter = MtpDrafter(head, backend, states, plan.max_context, self._chunk) if head else None
-        self._window_of = cache(lambda rows: backend.record(weights.all_logits, states, rows, decode=True))
+        self._window_of = cache(lambda rows, count: backend.record(weights.all_logits, states, rows, True, count))
         self._chunk_of = lru_cache(_KEPT_CHUNKS)(lambda rows: backend.record(weights.last_logits, states, rows))
         self._vocabulary, self._in_passes_s = vocabulary, 0.0
 
     def prepare(self, widest: int) -> None:
         """Records widths that cover every kernel, so that no request waits for compiling and allocating."""
         for rows in range(widest, 0, -1):  # A narrower window fits the buffers of a wider one.
-            self._window_of(rows)
+            self._window_of(rows, 1)
         self._usual = {rows: self._chunk_of.__wrapped__(rows) for rows in sorted({1, 4, MAX_WINDOW, self._chunk})}
 
     def prefill(self, sequence: Sequence, tokens: list[int]) -> Output:
         """Appends one chunk. Returns the logits that follow it."""
         self.tiering.finish()
-        view = self._run(self._usual.get(len(tokens)) or self._chunk_of(len(tokens)), sequence, tokens)
+        view = self._run(self._usual.get(len(tokens)) or self._chunk_of(len(tokens)), [(sequence, tokens)])
         output = view._replace(values=view.values.copy(), routed=view.routed.copy())  # A commit may run another pass.
         self.tiering.after_chunk(output.routed)
         self.commit(sequence, len(tokens))
         return output
 
     def window(self, sequence: Sequence, tokens: list[int]) -> Output:
+        return self.windows([(sequence, tokens)])
+
+    def windows(self, batch: Batch) -> Output:
         """Runs one decode pass. Its logits hold until the next pass or commit."""
         self.tiering.before_window()
-        output = self._run(self._window_of(len(tokens)), sequence, tokens)
+        output = self._run(self._window_of(sum([len(tokens) for _, tokens in batch]), len(batch)), batch)
         self.tiering.after_window(output)
         return output
 
     def commit(self, sequence: Sequence, count: int) -> None:
-        """Keeps the first `count` tokens of the last pass. The next pass overwrites the others."""
+        """Keeps the sequence's first `count` tokens of the last pass. A pass's sequences commit in their order."""
         if self.drafter:
-            self.drafter.commit(sequence.pending[:count], sequence.position)
+            self.drafter.commit(sequence.pending[:count], sequence.position, sequence.slot, sequence.first_row)
         sequence.tokens += sequence.pending[:count]
         sequence.pending = []
 
@@ -72,11 +78,16 @@ class Executor:
     def counters(self) -> dict[str, float]:
         return self.tiering.counters() | self._backend.counters()
 
-    def _run(self, program: Program, sequence: Sequence, tokens: list[int]) -> Output:
-        check_tokens(tokens, self._vocabulary)  # Drafts may come from a user's own policy.
-        assert sequence.position + len(tokens) <= self._positions
+    def _run(self, program: Program, batch: Batch) -> Output:
+        segments, rows = [], 0
+        for sequence, tokens in batch:
+            check_tokens(tokens, self._vocabulary)  # Drafts may come from a user's own policy.
+            assert sequence.position + len(tokens) <= self._positions
+            self.pool.reserve(sequence.slot, sequence.position + len(tokens))
+            segments.append(sequence.segment(tokens, rows))
+            rows += len(tokens)
         started = time.perf_counter()
-        output = program(sequence.segment(tokens))
+        output = program(*segments)
         self._in_passes_s += time.perf_counter() - started
         self.store.file.check_unchanged()  # If the file has changed, the pass may have read wrong weights.
         return output

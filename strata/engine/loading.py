@@ -8,7 +8,7 @@ from strata.backends.ops import Backend, DecodeOptions
 from strata.backends.shapes import can_rewind
 from strata.engine.executor import Executor
 from strata.engine.fill import open_cache, pin_ram, start_fill
-from strata.engine.prompt_cache import NoCache, PromptCache
+from strata.engine.prompt_cache import PromptCache
 from strata.engine.scheduler import Scheduler
 from strata.engine.speculator import Speculator
 from strata.engine.tiering import Tiering
@@ -55,11 +55,7 @@ def load(plan: Plan, facts: ModelFacts, resources: ExitStack) -> tuple[Scheduler
     store.loader.finish()
     store.copy_all(cache_fill)
 
-    cache = NoCache()
-    if plan.prompt_cache:
-        cache = PromptCache(
-            executor.states, plan.parked_bytes, can_rewind(weights.shapes), facts.pack.tokenizer.end_ids
-        )
+    cache = PromptCache(plan, executor.states, executor.pool, can_rewind(weights.shapes), facts.pack.tokenizer.end_ids)
     where = "on a host thread" if on_host_thread else "on the GPU" if plan.device == "cuda" else "within the pass"
     decisions = {
         "tier": type(tiering.placement).__name__.lower(),

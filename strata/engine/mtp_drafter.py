@@ -1,4 +1,4 @@
-"""Drafts tokens with a model's MTP head, and keeps the head's cells in step with the sequence in slot 0."""
+"""Drafts tokens with a model's MTP head, and keeps the head's cells in step with each sequence."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,44 +23,49 @@ class MtpDrafter:
         self._close, self._first_draft, self._next_draft = (
             self._record(forward, 1) for forward in (head.close_cell, head.first_draft, head.next_draft)
         )
-        self._closed_with: tuple[int, int] | None = None  # A draft closed the last cell with this token and position.
+        self._closed_with: dict[
+            int, tuple[int, int]
+        ] = {}  # A draft closed a slot's last cell with this token and position.
 
-    def commit(self, tokens: Sequence[int], position: int) -> None:
-        """Takes the tokens that stay of the trunk's last pass, and the position of the first."""
+    def commit(self, tokens: Sequence[int], position: int, slot: int = 0, first_row: int = 0) -> None:
+        """Takes a sequence's tokens that stay of the trunk's last pass, and the position and row of the first."""
         if not tokens:
             return
-        if position and self._closed_with != (tokens[0], position):
-            self._close(tokens[:1], position - 1)
-        self._closed_with = None
+        self._states.turn_to(slot, range(first_row, first_row + len(tokens)))
+        if self._closed_with.pop(slot, None) != (tokens[0], position) and position:
+            self._close(Segment(tokens[:1], position - 1, slot))
         # A prompt's last chunk may have any width, but its program needs no new kernel or memory.
         fill = self._fills.get(len(tokens)) or self._record(self._head.fill, len(tokens))
-        fill([*tokens[1:], tokens[-1]], position)  # Any token will do for the open cell.
+        fill(Segment([*tokens[1:], tokens[-1]], position, slot))  # Any token will do for the open cell.
 
-    def drafts(self, token: int, position: int) -> Iterator[tuple[int, float]]:
+    def drafts(self, token: int, position: int, slot: int = 0) -> Iterator[tuple[int, float]]:
         """Yields the likeliest tokens after `token`, which is to go at `position`, each with its probability.
 
         Each costs a pass when it is asked for. There are at most as many as fit a window, and the context.
         """
-        for draft, logits in self.scored_drafts(token, position):
+        for draft, logits in self.scored_drafts(token, position, slot):
             best = logits.max()
             total = float(np.exp(logits.compress(logits > best - _NEGLIGIBLE) - best).sum())
             yield draft, 1 / total if total else 0.0  # Logits that are not finite leave no total.
 
-    def scored_drafts(self, token: int, position: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    def scored_drafts(self, token: int, position: int, slot: int = 0) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Yields the same drafts, with the logits that each was chosen from."""
+        self._states.turn_to(slot)
         for depth in range(min(MAX_WINDOW, self._positions - position) - 1):
-            [logits] = (self._next_draft if depth else self._first_draft)([token], position - 1 + depth).values
+            [logits] = (self._next_draft if depth else self._first_draft)(
+                Segment([token], position - 1 + depth, slot)
+            ).values
             if not depth:
-                self._closed_with = token, position
+                self._closed_with[slot] = token, position
             row = int(logits.argmax())
             token = row if self._head.token_ids is None else int(self._head.token_ids[row])
             yield token, logits
 
-    def _record(self, forward: Forward, rows: int) -> Callable[[Sequence[int], int], Output]:
+    def _record(self, forward: Forward, rows: int) -> Callable[[Segment], Output]:
         program = self._backend.record(forward, self._states, rows, decode=rows <= MAX_WINDOW)
 
-        def run(tokens: Sequence[int], position: int) -> Output:
+        def run(segment: Segment) -> Output:
             with self.in_passes:
-                return program(Segment(tokens, position))
+                return program(segment)
 
         return run

@@ -68,11 +68,26 @@ class Tokens(NamedTuple):
 
 class Done(NamedTuple):
     reason: Literal["stop", "length", "cancel"]
-    prompt_counts: dict[str, float]  # The engine's counters rose by this much until the first token,
-    decode_counts: dict[str, float]  # and by this much after it.
+    prompt_counts: dict[str, float]  # This is its share of the counters' rise until the first token,
+    decode_counts: dict[str, float]  # and this after it. The requests in a pass get equal shares.
 
 
 Event = Progress | Tokens | Done
+
+
+class Activity(NamedTuple):
+    """The engine has got this far with a request, however far behind its reader is."""
+
+    progress: Progress | None = None  # There is none while the request is queued.
+    tokens: int = 0
+    decode_s: float = 0.0  # They have passed from the first token to the latest.
+    is_over: bool = False
+
+    def after(self, event: Event | BaseException) -> "Activity":
+        if isinstance(event, Tokens):
+            decode_s = self.decode_s + event.seconds if self.tokens else 0.0
+            return Activity(self.progress, self.tokens + len(event.ids), decode_s)
+        return Activity(event) if isinstance(event, Progress) else self._replace(is_over=True)
 
 
 class Stream:
@@ -82,6 +97,11 @@ class Stream:
         self.request, self.prompt_tokens, self._require_open = request, len(request.prompt), require_open
         self.events = SimpleQueue[Event | BaseException]()
         self.is_cancelled = self._has_ended = False
+        self.activity = Activity()
+
+    def put(self, event: Event | BaseException) -> None:
+        self.activity = self.activity.after(event)
+        self.events.put(event)
 
     def cancel(self) -> None:
         """Ends the request after the pass that is running. Any thread may call it."""

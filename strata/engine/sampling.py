@@ -119,7 +119,7 @@ def token_ids(listed: object, vocabulary: int) -> list[int]:
     return [id for id in listed if type(id) is int and 0 <= id < vocabulary] if isinstance(listed, list) else []
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=64)  # Each running request has its own.
 def _draws(seed: int, block: int) -> list[float]:
     """A generator is slow to make, so it serves a block of positions. Each value of its counter gives four numbers."""
     generator = np.random.Generator(np.random.Philox(key=seed, counter=block * _DRAWS))

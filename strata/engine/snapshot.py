@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.structs import Tier
-from strata.engine.prompt_cache import PromptCache
 from strata.engine.scheduler import Scheduler
 
 
@@ -19,13 +18,18 @@ class Snapshot(NamedTuple):
     counters: dict[str, float]
     parked_conversations: int
     parked_bytes: int
+    suspensions: int  # So often has a running request been parked, for want of KV blocks.
 
 
 def snapshot_of(scheduler: Scheduler) -> Snapshot:
     store, cache = scheduler.executor.store, scheduler.cache
-    tiers, count, size = store.tiers.copy(), 0, 0
-    if isinstance(cache, PromptCache):
-        parked = list(cache.store.parked)
-        count, size = len(parked), cache.store.size(parked, [])
+    tiers, parked = store.tiers.copy(), list(cache.store.parked)
     counters = scheduler.executor.tiering.host_counters() | scheduler.speculator.counts
-    return Snapshot(tiers, (store.vram != 0) & (tiers == Tier.RAM), counters, count, size)
+    return Snapshot(
+        tiers,
+        (store.vram != 0) & (tiers == Tier.RAM),
+        counters,
+        len(parked),
+        cache.store.size(parked, []),
+        scheduler.suspensions,
+    )

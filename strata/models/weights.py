@@ -17,9 +17,8 @@ class HeadWeights:
 
     def __init__(self, head: MtpHead, storage: Storage, chunk: int) -> None:
         self._head, self.token_ids = load_tree(head, storage), head.token_ids
-        self._trunk, self._open, self._chain = (
-            SavedShape(rows, head.state_width) for rows in (max(chunk, MAX_WINDOW), 1, 1)
-        )
+        self._trunk = SavedShape(max(chunk, MAX_WINDOW), head.state_width, is_kept=False)
+        self._open, self._chain = SavedShape(1, head.state_width), SavedShape(1, head.state_width, is_kept=False)
         self.shapes = [*shapes_in(head), self._trunk, self._open, self._chain]
         self.first_draft: Forward = partial(self._draft, self._open)
         self.next_draft: Forward = partial(self._draft, self._chain)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from strata.backends.footprint import dry_run_of
 from strata.backends.limits import KV_SPAN, MAX_WINDOW
+from strata.backends.ops import ONE_SLOT
 from strata.backends.structs import Tier
 from strata.models.weights import Weights
 from strata.pack.experts import ExpertSizes
@@ -124,7 +125,8 @@ def footprint(plan: Plan, facts: ModelFacts, chunk: int) -> Footprint:
     uses_head = make_policy("speculation", plan.speculation).uses_head
     head = weights.add_head(facts.head, backend, rows) if facts.head and uses_head else None
     backend.memory.part = "KV cache"
-    states = backend.states(weights.shapes, plan.max_context, plan.kv)
+    # A slot that borrows has only its block table, whose kilobytes are within the allowance for programs.
+    states = backend.states(weights.shapes, plan.max_context, plan.kv, ONE_SLOT if plan.borrows_blocks else plan.slots)
     backend.memory.part = "work buffers"
     drafting = [(head.fill, rows, False), (head.first_draft, 1, True)] if head else []
     backend.record_all(states, [*drafting, (weights.all_logits, MAX_WINDOW, True), (weights.last_logits, rows, False)])

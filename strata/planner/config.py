@@ -22,7 +22,7 @@ from strata.tiers.budget import Budget, parse_bytes
 
 _log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
-MAX_CONTEXT = 1 << 24
+MAX_CONTEXT, MAX_PARALLEL = 1 << 24, 64
 _PIN_GUARDS = {"0": "bulk", "1": AUTO, "2": "paced"}
 _ADAPTIVE_KEYS = ("every", "swaps", "decay", "ram_moves")
 _OTHER_VARIABLES = {"STRATA_API_KEY", "STRATA_CACHE_DIR", "STRATA_LOCK_DIR", "STRATA_TERMINAL_FD"}
@@ -37,6 +37,7 @@ class EngineConfig:
     device: str | None = None
     threads: int | None = None
     simd: str | None = None
+    parallel: int | None = None
     vram: Budget | None = None
     ram: Budget | None = None
     on_file: Budget | None = None
@@ -77,6 +78,7 @@ def read_config(keys: dict[str, Any], prompt_cache: bool = False) -> EngineConfi
         device=_unless(AUTO, one_of("device", keys["device"], (AUTO, "cuda", "cpu", "reference")), str),
         threads=_unless(AUTO, keys["threads"], lambda count: whole_number("threads", count, 1, 1024)),
         simd=_unless(AUTO, one_of("simd", keys["simd"], (AUTO, *SIMD_FEATURES)), str),
+        parallel=_unless(AUTO, keys["parallel"], lambda count: whole_number("parallel", count, 1, MAX_PARALLEL)),
         vram=_unless(AUTO, memory["vram"], lambda text: Budget.parse(str(text), "memory.vram")),
         ram=_unless(AUTO, memory["ram"], lambda text: Budget.parse(str(text), "memory.ram")),
         on_file=_unless(None, memory["on_file"], lambda text: Budget.parse(str(text), "memory.on_file")),

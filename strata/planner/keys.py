@@ -55,6 +55,7 @@ class EngineKeys:
     device: str = AUTO
     threads: str = AUTO
     simd: str = AUTO
+    parallel: str = AUTO
     memory: MemoryKeys = field(default_factory=MemoryKeys)
     kv: KvKeys = field(default_factory=KvKeys)
     prefill: PrefillKeys = field(default_factory=PrefillKeys)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.backends.ops import SlotOptions
 from strata.backends.shapes import KvOptions
 from strata.models.model import Model
 from strata.models.mtp import MtpHead
@@ -41,7 +42,11 @@ class Plan:
     pin_mode: str = "bulk"
     max_context: int = 8192
     kv: KvOptions = field(default_factory=KvOptions)
+    parallel: int = 1  # This many sequences have a slot.
+    borrows_blocks: bool = False  # If set, the slots past the first keep their recurrent state in the KV pool.
     chunk: int = 512
+    short_chunk: int | None = None  # It takes the chunk's place while other requests decode,
+    short_from: int | None = None  # and from this position on.
     prompt_cache: bool = False
     parked_bytes: int = 0  # Idle conversations may take this much RAM.
     skip_rank: int = 0
@@ -57,6 +62,14 @@ class Plan:
         typed: dict[str, Any] = {key: Budget(**fields[key]) for key in ("vram", "ram")}
         typed["kv"] = KvOptions(**fields.get("kv", {}))
         return Plan(**fields | typed)
+
+    @property
+    def slots(self) -> SlotOptions:
+        return SlotOptions(self.parallel, self.borrows_blocks)
+
+    def chunk_at(self, position: int, is_alone: bool) -> int:
+        is_short = not is_alone or (self.short_from is not None and position >= self.short_from)
+        return self.short_chunk if self.short_chunk and is_short else self.chunk
 
     def start_tiers(self, layout: ExpertSizes, ranking: NDArray[np.intp]) -> NDArray[np.uint8]:
         locked = replace(self.vram, amount=self.vram.amount * (1 - self.vram_cache))

@@ -12,6 +12,7 @@ from strata.backends.steps import Matrix
 from strata.backends.structs import Tier
 from strata.errors import StrataError
 from strata.pack.experts import ExpertLayout, ExpertSizes
+from strata.planner.batching import with_batching
 from strata.planner.budgets import Budgets, share_memory
 from strata.planner.config import EngineConfig
 from strata.planner.idle import idle_settings
@@ -70,6 +71,7 @@ def _propose_on(
         why["experts"] = "this system pins too little RAM for a VRAM cache"
         budgets = _share(config, replace(plan, vram_cache=0.0), facts, machine, gpu, why)
 
+    budgets = with_batching(config, budgets, facts, why)
     plan = with_policies(config, budgets.plan, tiers := budgets.tiers, why)
     in_ram = tier_bytes(layout, tiers, Tier.RAM)
     if gpu:
@@ -118,6 +120,7 @@ def first_plan(config: EngineConfig, device: str, top_k: int) -> Plan:
         pin_mode="none",
         max_context=config.max_context or _USUAL_CONTEXT,
         kv=config.kv,
+        parallel=config.parallel or 1,
         prompt_cache=config.prompt_cache,
         skip_rank=rank if rank < top_k else 0,
         adapt_async=is_free if config.adapt_async is None else config.adapt_async,
@@ -156,6 +159,7 @@ def explain(plan: Plan, layout: ExpertSizes, tiers: NDArray[np.uint8], why: dict
         "device": plan.device,
         "threads": f"{plan.threads}, with {plan.simd} kernels",
         "context": f"{plan.max_context:,} tokens",
+        "parallel": f"{plan.parallel} {'requests' if plan.parallel > 1 else 'request'} at once",
         "chunk": f"{plan.chunk} tokens",
         "tier": _name(make_policy("tier", plan.tier)) + ", in the background" * plan.adapt_async,
         "lookahead": _name(lookahead).replace("auto", "on") if lookahead.decide(tiers).predicts else "off",

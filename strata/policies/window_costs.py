@@ -24,6 +24,7 @@ class Timing(NamedTuple):
     width: int
     window_s: float  # It covers the pass, sampling and the commit.
     drafting_s: float
+    is_shared: bool = False  # If set, other sequences had rows in the pass too.
 
 
 class WindowCosts:
@@ -49,6 +50,8 @@ class WindowCosts:
             self._last_plain = self._windows
         else:
             self._last_wide, self._wide_windows = self._windows, self._wide_windows + 1
+        if timing.is_shared:  # Its time says nothing about its own width.
+            return
         index, covariance = timing.width - 1, self._covariance + _DRIFT
         variance = covariance[index, index] + _NOISE
         deviation = math.sqrt(variance)

@@ -133,7 +133,7 @@ def _endpoint(answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> Call
 
 
 def _events_of(number: int, replies: list[Iterator[Event]]) -> Iterator[tuple[int, Event]]:
-    """Yields each event with the index of its reply. The engine answers them in this order."""
+    """Yields each event with the index of its reply. The engine starts them in this order."""
     try:
         for index, reply in enumerate(replies):
             for event in reply:

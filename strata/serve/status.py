@@ -2,11 +2,10 @@
 
 import re
 import threading
-import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,10 @@ from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from strata.chat.events import Event, Finish, Reading, Usage
+from strata.chat.events import Event, Finish, Usage
 from strata.chat.responder import Reply
 from strata.engine.engine import Engine
+from strata.engine.request import Activity, Progress
 from strata.engine.snapshot import Snapshot
 from strata.serve.apis.info import model_name
 
@@ -30,50 +30,28 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _UNCACHED = {"Cache-Control": "no-store"}
 
 
-@dataclass(eq=False)
-class _Work:
-    """It follows one request. An event need not be a token, so decoding is followed by the engine's own count."""
-
-    reading: Reading | None = None  # This is the latest, and a request has none while it is queued.
-    started: float = 0.0
-    read_at: float = 0.0
-    decoded_before: float = 0.0
-
-    def note(self, reading: Reading, engine: Engine) -> None:
-        if reading.position == reading.total:
-            self.decoded_before = _decoded(engine.snapshot())
-        self.read_at = time.perf_counter()
-        self.started, self.reading = self.started or self.read_at, reading
-
-    def shown(self, snapshot: Snapshot | None) -> dict[str, Any]:
-        assert self.reading
-        position, total, reused = self.reading
-        if position < total:
-            speed = _rate(position - reused, self.read_at - self.started)
-            return {"phase": "reading", "position": position, "total": total, "tokens_per_second": speed}
-        speed = _rate(_decoded(snapshot) - self.decoded_before, time.perf_counter() - self.read_at)
-        return {"phase": "decoding", "tokens_per_second": speed}
-
-
 class Status(Collector):
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.RLock()  # A dropped reader may be finalised under the lock.
-        self._works: list[_Work] = []
+        self._replies: list[weakref.ref[Reply]] = []  # One that is dropped unread cancels itself.
         self._totals = dict.fromkeys(Usage._fields, 0.0)
         self._outcomes = Counter(dict.fromkeys(_OUTCOMES, 0))
         self._last: Usage | None = None
 
     def watch(self, reply: Reply) -> Iterator[Event]:
         """Passes the reply's events on. A reader that leaves early cancels it, and its work so far is counted."""
-        work, finish, events = _Work(), None, iter(reply)
-        self._works.append(work)
+        self._replies.append(
+            weakref.ref(reply, self._replies.remove)
+        )  # It may run before anyone reads it, as a request's later choices do.
+        return self._events_of(reply)
+
+    def _events_of(self, reply: Reply) -> Iterator[Event]:
+        finish, events = None, iter(reply)
         try:
             for event in events:
                 if isinstance(event, Finish):
                     finish = event
                     break
-                if isinstance(event, Reading):
-                    work.note(event, self._engine)
                 yield event
         except GeneratorExit:
             reply.cancel()
@@ -81,7 +59,7 @@ class Status(Collector):
                 finish = next(event for event in events if isinstance(event, Finish))
             raise
         finally:
-            self._count(work, finish)
+            self._count(reply, finish)
         if finish:  # A client that has seen the end finds its request in the totals.
             yield finish
 
@@ -90,32 +68,33 @@ class Status(Collector):
         return {
             "model": {"name": model_name(engine), "context": engine.plan.max_context},
             "plan": _plan_rows(engine.explanation),
-            "active": [work.shown(snapshot) for work in active],
+            "active": active,
             "queued": queued,
             "last": self._last and _speeds(self._last),
             "experts": self._experts(snapshot) if snapshot and snapshot.tiers.size else None,
         }
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._request_metrics(snapshot := self._engine.snapshot())
-        if snapshot:
+        yield from self._request_metrics()
+        if snapshot := self._engine.snapshot():
             yield from self._engine_metrics(snapshot)
 
-    def _count(self, work: _Work, finish: Finish | None) -> None:
+    def _count(self, reply: Reply, finish: Finish | None) -> None:
         with self._lock:
-            self._works.remove(work)
+            self._replies.remove(weakref.ref(reply))
             self._outcomes[finish.reason if finish else "error"] += 1
             if finish and finish.usage.completion_tokens:
                 usage = self._last = finish.usage
             else:  # The prompt counts as far as it was read.
-                position, _, reused = work.reading or (0, 0, 0)
-                usage = Usage(position, reused, 0, 0, work.read_at - work.started, 0.0)
+                progress = reply.activity.progress or Progress(0, 0, 0.0)
+                usage = Usage(progress.position, progress.reused, 0, 0, progress.seconds, 0.0)
             self._totals = {name: self._totals[name] + value for name, value in usage._asdict().items()}
 
-    def _activity(self) -> tuple[list[_Work], int]:
-        works = list(self._works)
-        active = [work for work in works if work.reading]
-        return active, len(works) - len(active)
+    def _activity(self) -> tuple[list[dict[str, Any]], int]:
+        """Returns what is shown of each running request, and how many are queued."""
+        replies = [reply for each in list(self._replies) if (reply := each()) and not reply.activity.is_over]
+        active = [shown for reply in replies if (shown := _shown(reply.activity, reply.prompt_tokens))]
+        return active, len(replies) - len(active)
 
     def _experts(self, snapshot: Snapshot) -> dict[str, Any]:
         """A row of the map is a layer, with each expert's index in `places` as a digit."""
@@ -130,12 +109,11 @@ class Status(Collector):
         by_layer = experts.sum(axis=1)
         return {"experts": int(by_layer.sum()), "bytes": int(by_layer @ self._engine.facts.model.experts.slot_bytes)}
 
-    def _request_metrics(self, snapshot: Snapshot | None) -> Iterator[Metric]:
+    def _request_metrics(self) -> Iterator[Metric]:
         with self._lock:
             totals, outcomes, (active, queued) = self._totals, dict(self._outcomes), self._activity()
         computed, reused = totals["prompt_tokens"] - totals["reused_tokens"], totals["reused_tokens"]
-        shown = [work.shown(snapshot) for work in active]
-        speed = max((each["tokens_per_second"] for each in shown if each["phase"] == "decoding"), default=0)
+        speed = sum(each["tokens_per_second"] for each in active if each["phase"] == "decoding")
         yield _metric("llamacpp:prompt_tokens_total", "Prompt tokens computed.", computed)
         yield _metric("llamacpp:prompt_seconds_total", "Time spent on prompts.", totals["prompt_seconds"])
         yield _metric("llamacpp:tokens_predicted_total", "Tokens generated.", totals["completion_tokens"])
@@ -144,7 +122,7 @@ class Status(Collector):
         yield _metric("llamacpp:requests_deferred", "Requests in the queue.", queued)
         yield _metric("strata_requests_total", "Requests that have ended.", outcomes, "outcome")
         yield _metric("strata_reused_tokens_total", "Prompt tokens that a remembered conversation spared.", reused)
-        yield _metric("strata_decode_tokens_per_second", "Speed of the answer being decoded.", speed)
+        yield _metric("strata_decode_tokens_per_second", "Speed of all answers being decoded together.", speed)
 
     def _engine_metrics(self, snapshot: Snapshot) -> Iterator[Metric]:
         counts, plan = snapshot.counters, self._engine.plan
@@ -162,6 +140,9 @@ class Status(Collector):
         yield _metric("strata_expert_moves_total", "Experts moved up into a tier.", moves, "tier")
         yield _metric("strata_drafts_offered_total", "Draft tokens verified.", counts["drafts_offered"])
         yield _metric("strata_drafts_accepted_total", "Draft tokens that were right.", counts["drafts_accepted"])
+        yield _metric(
+            "strata_suspensions_total", "Running requests parked for want of KV memory.", snapshot.suspensions
+        )
         yield _metric("strata_parked_conversations", "Idle conversations kept in RAM.", snapshot.parked_conversations)
         yield _metric("strata_parked_bytes", "RAM that idle conversations take.", snapshot.parked_bytes)
         yield _metric("strata_parked_limit_bytes", "RAM that idle conversations may take.", plan.parked_bytes)
@@ -196,9 +177,13 @@ def _pairs(snapshot: Snapshot) -> dict[str, float]:
     return dict(zip(_PLACES, [*pairs, counts["cached_pairs"]], strict=True))
 
 
-def _decoded(snapshot: Snapshot | None) -> float:
-    """A window gives one token, and one more for each draft that was right."""
-    return snapshot.counters["windows"] + snapshot.counters["drafts_accepted"] if snapshot else 0
+def _shown(activity: Activity, total: int) -> dict[str, Any] | None:
+    if not (progress := activity.progress):
+        return None
+    if progress.position < total:
+        speed = _rate(progress.position - progress.reused, progress.seconds)
+        return {"phase": "reading", "position": progress.position, "total": total, "tokens_per_second": speed}
+    return {"phase": "decoding", "tokens_per_second": _rate(activity.tokens - 1, activity.decode_s)}
 
 
 def _speeds(usage: Usage) -> dict[str, float]:

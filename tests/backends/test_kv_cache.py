@@ -97,7 +97,7 @@ class Tally(Memory):
 def test_the_bytes_of_a_flash_next_layer(kv, sparse, vram, mapped):
     tally, indexer = Tally(), IndexerShape(4, 128, 4, 512, Rope(1e7, 64), 1e-6) if sparse else None
     shape = AttentionShape(24, 2, 256, 1 / 16, Rope(1e7, 64), indexer)
-    NativeStates(tally, [shape], 196_608, 1, kv)
+    NativeStates(tally, [shape], 196_608, kv)
     block_table, frequencies = 4 * 196_608 // 32, 4 * 32
     assert (tally.vram - block_table - frequencies, tally.mapped) == (vram, mapped)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from strata.backends.limits import KV_BLOCK, MAX_WINDOW
-from strata.backends.ops import Segment
+from strata.backends.ops import Segment, SlotOptions
 from strata.backends.shapes import KvOptions
 from strata.models import model_of
 from strata.models.weights import Weights
@@ -29,7 +29,7 @@ def test_sequences_that_share_passes_and_a_shuffled_pool_get_the_bits_that_they_
     with ExitStack() as resources:
         backend = open_backend(model.experts, replace(device, kv=kv), "100%", "0", resources)
         weights = Weights(model, backend)
-        shared = backend.states(weights.shapes, POSITIONS, kv, SLOTS)
+        shared = backend.states(weights.shapes, SLOTS * POSITIONS, kv, SlotOptions(SLOTS))
         alone = [backend.states(weights.shapes, POSITIONS, kv) for _ in range(SLOTS)]
         blocks = random.sample(range(count := SLOTS * POSITIONS // KV_BLOCK), count)
         for slot in range(SLOTS):

@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from strata.backends.limits import KV_SPAN
+from strata.engine.blocks import BlockPool
 from strata.engine.prompt_cache import PromptCache
 from strata.engine.request import Request
-from strata.engine.sequence import Sequence
 from strata.planner.budgets import MAX_CHECKPOINTS
+from strata.planner.plan import Plan
 from tests.models import random_ids
 
 END = 200
@@ -17,11 +18,16 @@ SYSTEM = [*random_ids(600, END), END]
 class Tape:
     """It stands in for a scheduler and its StatePool. Its cells and its state are the tokens that made them."""
 
-    span_bytes = checkpoint_bytes = 1
+    slots = span_bytes = checkpoint_bytes = 1
+    blocks, borrowed_blocks = 1024, 0
 
     def __init__(self, budget=0, rewinds=False):
         self.cells, self.state, self.copies, self.budget, self.rewinds = {}, [], 0, budget, rewinds
-        self.sequence, self.cache = Sequence(), PromptCache(self, budget, rewinds, {END})
+        self.pool = BlockPool(self)
+        self.cache = PromptCache(Plan(prompt_cache=True, parked_bytes=budget), self, self.pool, rewinds, {END})
+
+    def assign_blocks(self, slot, blocks, first):
+        assert blocks == list(range(first, first + len(blocks)))  # So a position is its own place in the pool.
 
     def checkpoint(self, slot):
         return list(self.state)
@@ -29,25 +35,28 @@ class Tape:
     def restore(self, slot, state):
         self.state = list(state)
 
-    def read_span(self, slot, index):
+    def read_span(self, slot, index, end):
         self.copies += 1
         return {at: self.cells.get(at) for at in range(index * KV_SPAN, (index + 1) * KV_SPAN)}
 
-    def write_span(self, slot, index, cells):
+    def write_span(self, slot, index, end, cells):
         self.copies += 1
         self.cells |= cells
 
     def read(self, prompt, answer=(), **options):
         """Returns how many tokens were reused."""
-        breaks, self.parted = self.cache.resume(self.sequence, Request(prompt, 1, **options))
-        start, tokens = self.sequence.position, [*prompt, *answer]
-        assert start < len(prompt) and self.sequence.tokens == [self.cells[at] for at in range(start)] == prompt[:start]
+        match = self.cache.match(prompt[:-1])
+        slot, self.parted = self.cache.resume(match, Request(prompt, 1, **options), len(prompt)), match.parted
+        sequence, start, tokens = slot.sequence, slot.sequence.position, [*prompt, *answer]
+        assert start < len(prompt) and sequence.tokens == [self.cells[at] for at in range(start)] == prompt[:start]
         assert self.rewinds or not start or self.state == prompt[:start]
-        for end in sorted({*breaks, *range(start + 256, len(prompt), 256), len(prompt), len(tokens)}):
-            self.cells |= enumerate(tokens[self.sequence.position : end], self.sequence.position)
-            self.sequence.tokens, self.state = tokens[:end], tokens[:end]
-            self.cache.after_chunk(self.sequence)
-        store, live = self.cache.store, self.cache.live
+        assert self.cache.grow(slot, len(tokens))
+        for end in sorted({*slot.breaks, *range(start + 256, len(prompt), 256), len(prompt), len(tokens)}):
+            self.cells |= enumerate(tokens[sequence.position : end], sequence.position)
+            sequence.tokens, self.state = tokens[:end], tokens[:end]
+            self.cache.after_chunk(slot)
+        self.cache.finish(slot)
+        store, live = self.cache.store, slot.live
         assert len(live.checkpoints) <= MAX_CHECKPOINTS and store.size(store.parked, live.spans) <= self.budget
         return start
 

@@ -84,7 +84,7 @@ def test_a_request_that_is_cancelled_in_the_queue_runs_no_pass_and_spares_the_ca
     assert not any(second.prompt_counts.values()) and answer(engine) == (plain(), len(PROMPT) - 8)
 
 
-@pytest.mark.parametrize(("step", "position", "windows"), [("prefill", 32, 0), ("window", 50, 3)])
+@pytest.mark.parametrize(("step", "position", "windows"), [("prefill", 32, 0), ("windows", 50, 3)])
 def test_a_cancel_ends_a_request_after_the_running_pass(engine, plain, step, position, windows):
     streams, submitted = [], threading.Event()
     with at_call(scheduler_of(engine).executor, step, 1, lambda: submitted.wait() and streams[0].cancel()):
@@ -101,7 +101,7 @@ def test_dropping_an_unread_answer_cancels_it(mixed_file):
     release = threading.Event()
     with (
         strata.load(mixed_file, device="cpu") as model,
-        at_call(scheduler_of(model._engine), "counters", 0, release.wait),
+        at_call(scheduler_of(model._engine), "add", 0, release.wait),
     ):
         model.stream("Hi", max_tokens=500)
         release.set()

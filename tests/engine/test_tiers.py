@@ -386,7 +386,8 @@ def test_the_time_between_windows_leaves_out_passes_and_waits_for_moves(mixed_fi
     with open_engine(mixed_file, CPU, "30%", "30%", policy := Restless()) as engine:
         monkeypatch.setattr("time.perf_counter", lambda: now[0])
         policy.plan, engine.store.copy_all = taking(1, policy.plan), taking(100, engine.store.copy_all)
-        engine.executor._window_of = {1: taking(10_000, engine.executor._window_of(1))}.get
+        window = taking(10_000, engine.executor._window_of(1, 1))
+        engine.executor._window_of = lambda *shape: window
         list(engine.generate([1, 2], 8, Sampler(), 0))
         counters = engine.counters()
     assert counters["between_windows_ms"] == 7000 == counters["tiering_ms"] - counters["move_wait_ms"]

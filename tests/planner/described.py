@@ -26,10 +26,13 @@ def machine(free_ram=AMPLE, gpu="CuPy is not installed"):
 
 
 class Planned:
-    """It holds a proposal, and what that takes of each memory by a count of its own."""
+    """It holds a proposal, and what that takes of each memory by a count of its own.
+
+    It has one slot unless told otherwise, since `parallel=auto` would also take memory that is to spare.
+    """
 
     def __init__(self, facts, free_ram=AMPLE, gpu="CuPy is not installed", **config):
-        config, layout = EngineConfig(**config), facts.model.experts
+        config, layout = EngineConfig(**{"parallel": 1} | config), facts.model.experts
         self.plan, self.explanation, self.warnings, self.process_bytes = propose(config, facts, machine(free_ram, gpu))
         plan, tiers = self.plan, self.plan.start_tiers(layout, facts.ranking)
         self.locked, self.in_ram, self.on_file = (int((tiers == tier).sum()) for tier in Tier)

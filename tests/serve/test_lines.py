@@ -138,14 +138,17 @@ def test_the_vram_cache_counts_as_vram(mixed_file):
 def test_a_failed_read_is_one_error_and_the_server_goes_on(mixed_file):
     with loaded(mixed_file, ram="0") as engine:
         file = engine.call(lambda scheduler: scheduler.executor.store.file)
-        faults = [nullcontext(), unreadable(file), nullcontext()]
-        sound = engine.call(lambda scheduler: scheduler.answer)
+        executor, faults = (
+            engine.call(lambda scheduler: scheduler.executor),
+            [nullcontext(), unreadable(file), nullcontext()],
+        )
+        sound = executor.prefill
 
-        def answer(request, is_cancelled):
+        def prefill(*arguments):
             with faults.pop():
-                yield from sound(request, is_cancelled)
+                return sound(*arguments)
 
-        engine.call(lambda scheduler: setattr(scheduler, "answer", answer))
+        executor.prefill = prefill
         _, lines = served(engine, *[gen([1, 2], 5)] * 3)
     before, failed, after = (reply_of(lines) for _ in range(3))
     assert " ".join(failed.lines[-1]).startswith("ERR Cannot read an expert") and not failed.tokens

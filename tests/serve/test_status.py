@@ -85,15 +85,19 @@ def test_the_totals_are_those_of_the_replies(watched):
     assert last["tokens_per_second"] == pytest.approx((usages[-1].completion_tokens - 1) / usages[-1].decode_seconds)
 
 
-def test_both_routes_answer_while_the_engine_is_held_up(watched):
-    engine, secret = watched.engine, "my secret plan"
+def test_both_routes_answer_while_the_engine_is_held_up(watched, monkeypatch):
+    engine, secret, chunks = watched.engine, "my secret plan", threading.Semaphore(0)
+    prefill = (executor := engine.call(lambda scheduler: scheduler.executor)).prefill
+    monkeypatch.setattr(executor, "prefill", lambda *given: chunks.acquire(timeout=60) and prefill(*given))
     engine.gate.clear()
     events = watched.ask(secret * 100)
     first = next(events)
     [active] = watched.overview()["active"]
     assert active == {"phase": "reading", "position": 0, "total": first.total, "tokens_per_second": 0}
+    chunks.release()
     next(events)
     assert watched.overview()["active"][0]["tokens_per_second"] > 0
+    chunks.release(99)
     next(event for event in events if event.position == event.total)
 
     waiting = threading.Thread(target=list, args=[watched.ask()])
@@ -104,9 +108,25 @@ def test_both_routes_answer_while_the_engine_is_held_up(watched):
     assert secret not in watched.get("/status").text + watched.get("/metrics").text
     engine.gate.set()
     waiting.join()
-    assert watched.metrics()["strata_decode_tokens_per_second"] > 0  # The first reader is yet to see a token.
     assert list(events)[-1].reason == "stop" and watched.load() == (0, 0)
     assert watched.metrics()["strata_decode_tokens_per_second"] == 0
+
+
+def test_each_running_request_is_shown_with_its_own_speed_before_anyone_reads_it():
+    with ScriptedEngine("x" * 900, parallel=2) as engine:
+        watched, engine.gate_at = Watched(engine), 0
+        engine.gate.clear()
+        replies = [watched.ask(prompt) for prompt in "abc"]
+        assert engine.is_waiting.wait(60)
+        engine.gate_at = 800
+        engine.gate.set()
+        engine.gate.clear()
+        wait_until(lambda: engine.picked > 800 and engine.is_waiting.is_set())
+        speeds = [each["tokens_per_second"] for each in watched.overview()["active"] if each["phase"] == "decoding"]
+        assert len(speeds) == 2 and min(speeds) > 0 and watched.load() == (2, 1)
+        assert watched.metrics()["strata_decode_tokens_per_second"] == pytest.approx(sum(speeds))
+        replies.clear()
+        assert watched.load() == (0, 0)
 
 
 def test_a_reader_that_leaves_cancels_the_reply_and_its_tokens_count(watched):

@@ -63,7 +63,7 @@ def _props(engine: Engine) -> Json:
     calls = dialect.calls if dialect else None
     return {
         "default_generation_settings": {"n_ctx": engine.plan.max_context},
-        "total_slots": 1,
+        "total_slots": engine.plan.parallel,
         "model_alias": model_name(engine),
         "chat_template_caps": {
             "supports_system_role": bool(dialect),

@@ -3,13 +3,12 @@
 import { byId, count, element, rate, setText } from "./dom.js";
 import { showMap } from "./map.js";
 
-const PHASES = { reading: "reading a prompt", decoding: "decoding" };
 let shownPlan = "";
 
 export function showEngine({ model, plan, active, queued, last, experts }) {
   setText(byId("model"), model.name);
   document.title = `${model.name} · strata`;
-  showSpeed(active.at(-1), queued, last);
+  showSpeed(active, queued, last);
   showPlan(plan);
   byId("experts").hidden = !experts;
   if (experts) showMap(experts);
@@ -27,15 +26,30 @@ export function showAbsence(text) {
   byId("progress").hidden = true;
 }
 
-function showSpeed(now, queued, last) {
-  const speed = (now ?? last)?.tokens_per_second;
-  const isReading = now?.phase === "reading";
-  const phase = now ? PHASES[now.phase] : last ? "in the last answer" : "before the first answer";
+function several(number, noun) {
+  return `${number > 1 ? count(number) : "one"} ${noun}${number > 1 ? "s" : ""}`;
+}
+
+function sumOf(requests, key) {
+  return requests.reduce((sum, request) => sum + request[key], 0);
+}
+
+// The speed is that of all answers together, or of the prompts if nothing is being decoded.
+function showSpeed(active, queued, last) {
+  const [reading, decoding] = ["reading", "decoding"].map((phase) => active.filter((each) => each.phase === phase));
+  const timed = decoding.length ? decoding : reading;
+  const speed = active.length ? sumOf(timed, "tokens_per_second") : last?.tokens_per_second;
+  const phases = [
+    decoding.length && (active.length > 1 ? `decoding ${several(decoding.length, "answer")}` : "decoding"),
+    reading.length && (active.length > 1 ? `reading ${several(reading.length, "prompt")}` : "reading a prompt"),
+  ];
+  const phase = phases.filter(Boolean).join(" and ") || (last ? "in the last answer" : "before the first answer");
+  const [value, max] = [sumOf(reading, "position"), sumOf(reading, "total")];
   setText(byId("speed"), speed ? rate(speed) : "–");
   setText(byId("phase"), phase + (queued ? `, with ${count(queued)} queued` : ""));
-  Object.assign(byId("progress"), { hidden: !isReading }, isReading && { max: now.total, value: now.position });
-  if (isReading) showState("busy", `Reading ${Math.floor((100 * now.position) / now.total)}%`);
-  else if (now) showState("busy", speed ? `${rate(speed)} tokens/s` : "Decoding");
+  Object.assign(byId("progress"), { hidden: !max }, max && { max, value });
+  if (decoding.length) showState("busy", speed ? `${rate(speed)} tokens/s` : "Decoding");
+  else if (max) showState("busy", `Reading ${Math.floor((100 * value) / max)}%`);
   else showState("idle", queued ? "Queued" : "Idle");
   if (!last) return setText(byId("last"), "");
   const computed = count(last.prompt_tokens - last.reused_tokens);
