@@ -9,6 +9,7 @@ state, it may start up to MAX_WINDOW positions before the furthest end of any pa
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -185,7 +186,8 @@ class Storage(Protocol):
         """Loads a small tensor. One `for_experts` must be at hand wherever an expert is computed."""
 
 
-class SlotOptions(NamedTuple):
+@dataclass(frozen=True)
+class SlotOptions:
     count: int = 1
     borrows: bool = False  # If set, the slots past the first keep their state in blocks of the KV pool.
 

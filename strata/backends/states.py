@@ -170,8 +170,8 @@ class NativeStates:
             first = self._memory.allocate_vram(size * (self.slots if lenders is None else 1), sparse=True)
             self.buffers.setdefault(shape, []).append(buffer := per_slot(first, size))
             self._recurrent.append((list(map(buffer.of, range(self.slots))), size))
-        for (shape, cache), size in zip(rings.items(), ring_bytes, strict=True):
-            self._add_ring(shape, per_slot(cache.pages, size), size)
+        for (sliding, cache), size in zip(rings.items(), ring_bytes, strict=True):
+            self._add_ring(sliding, per_slot(cache.pages, size), size)
 
     def _add_ring(self, shape: AttentionShape, ring: steps.PerSlot, size: int) -> None:
         """A sliding window's table leads round a few blocks. They cannot rewind, so checkpoints hold them."""

@@ -40,7 +40,9 @@ class Executor:
 
     def prepare(self, widest: int) -> None:
         """Records widths that cover every kernel, so that no request waits for compiling and allocating."""
-        for rows in range(widest, 0, -1):  # A narrower window fits the buffers of a wider one.
+        if self.states.slots > 1:  # A narrower pass fits the buffers of a wider one.
+            self._window_of(MAX_WINDOW, min(self.states.slots, MAX_WINDOW))
+        for rows in range(widest, 0, -1):
             self._window_of(rows, 1)
         self._usual = {rows: self._chunk_of.__wrapped__(rows) for rows in sorted({1, 4, MAX_WINDOW, self._chunk})}
 

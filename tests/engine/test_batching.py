@@ -217,6 +217,17 @@ def test_when_the_pool_runs_out_the_younger_request_is_parked_and_each_may_fill_
             assert len(tokens := tokens_of(each.events)) == 76 and tokens == tokens_of(each.alone(engine).events)
 
 
+def test_a_request_in_a_borrowing_slot_moves_out_to_fill_the_whole_context(tmp_path_factory):
+    plan = replace(CACHING, max_context=1024, chunk=512, borrows_blocks=True, parallel=2)
+    with open_engine(files_of("qwen35moe", tmp_path_factory)[0], plan) as engine:
+        ask(engine, [1, 2, 3], 3)
+        long = ask(engine, random_ids(100, END), 924)
+        engine.scheduler.step()
+        assert [job.slot.index for job in engine.scheduler.running] == [0, 1]
+        drain(engine)
+        assert engine.scheduler.suspensions == 1 and long.answer == long.alone(engine).answer
+
+
 @pytest.mark.parametrize("name", ["granitemoe", "qwen35moe"])
 def test_requests_that_arrive_together_read_and_hold_their_system_prompt_once(tmp_path_factory, name):
     system = random_ids(10 * KV_BLOCK + 1, END)
