@@ -1,7 +1,7 @@
 """The op protocol for native backends: each call takes buffers for its outputs and appends steps."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from strata.backends.shapes import AttentionShape, ConvolutionShape, DeltaNetSha
 from strata.backends.states import NativeStates
 from strata.backends.steps import Matrix
 from strata.backends.storage import Vector, rule_of
-from strata.backends.workspace import Workspace, symbol
+from strata.backends.workspace import Workspace
 from strata.pack.rows import RowTable
 
 _SCORED_TOKENS = 256  # This many are scored at a time, since each has a score for every block of the context.
@@ -83,12 +83,13 @@ class Recorder:
         batch: steps.Batch,
         tokens: int,
         on_tensor_cores: bool,
+        addresses: Iterator[int],
     ) -> None:
-        """`moes` has each layer's step, with all that does not depend on the pass."""
+        """`moes` has each layer's step, with all that does not depend on the pass. Buffers take `addresses` in turn."""
         self.steps: list[steps.Step] = []
         self.feeds: list[Feed] = []
         self.sizes: list[int] = []  # These are the bytes of each buffer.
-        self._states, self._feed_space, self._moes = states, feeds, moes
+        self._states, self._feed_space, self._moes, self._addresses = states, feeds, moes, addresses
         self._tokens, self._top_k, self._on_tensor_cores = tokens, top_k, on_tensor_cores
         self.routing = self._take(2 * len(moes) * tokens, self._top_k)  # It has Output.routed, then .served.
         self._ids = self._feed(4 * tokens + _ROW_BYTES * (tokens + batch.sequences), _batch_bytes)
@@ -96,7 +97,7 @@ class Recorder:
 
     def _take(self, rows: int, width: int) -> Buffer:
         self.sizes.append(4 * rows * width)
-        return Buffer(symbol(len(self.sizes) - 1), rows, width)
+        return Buffer(next(self._addresses), rows, width)
 
     def _feed(self, nbytes: int, content: Callable[[Sequence[Segment]], NDArray[np.uint8]]) -> int:
         self.feeds.append(Feed(len(self.steps), self._feed_space.take(nbytes), nbytes, content))

@@ -1,8 +1,10 @@
 """What the `cpu` and `cuda` backends share: weights in raw memory, and passes as op lists."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +18,7 @@ from strata.backends.shapes import KvOptions, StateShape
 from strata.backends.states import NativeStates
 from strata.backends.storage import NativeStorage, rule_of
 from strata.backends.structs import Cache, CachePolicy
-from strata.backends.workspace import Workspace, assign_buffers
+from strata.backends.workspace import Workspace, assign_buffers, symbol
 from strata.pack.experts import ExpertLayout
 
 
@@ -38,6 +40,12 @@ class OpList:
         return Output(values, routed, served, self.predicted)
 
 
+class _Placed(NamedTuple):
+    rows: int
+    sizes: list[int]
+    addresses: list[int]
+
+
 class RecordingBackend(NativeStorage):
     overlaps = False  # If set, the steps of a decode pass may be fused, or run side by side.
     tensor_cores = False  # If set, a pass of PROMPT_TOKENS rows or more rounds differently.
@@ -48,6 +56,7 @@ class RecordingBackend(NativeStorage):
         self.on_host = NativeStorage(Memory())
         # A feed may be written before the first step, so it can share no block with an activation.
         self._activations, self._feeds = Workspace(memory.allocate_vram), Workspace(memory.allocate_vram)
+        self._widest_of: dict[object, _Placed] = {}
 
     def states(
         self, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: SlotOptions = ONE_SLOT
@@ -61,21 +70,29 @@ class RecordingBackend(NativeStorage):
 
     def op_list(self, forward: Forward, states: NativeStates, rows: int, decode: bool, sequences: int = 1) -> OpList:
         assert rows <= MAX_WINDOW if decode else sequences == 1
-        self._feeds.start_program()
-        batch = steps.Batch(sequences=sequences, decode=decode)
-        on_tensor_cores = self.tensor_cores and rows >= PROMPT_TOKENS
-        moes = self._expert_steps(rows, decode)
-        recorder = Recorder(states, self._feeds, moes, self._layout.top_k, batch, rows, on_tensor_cores)
-        output: Buffer = forward(recorder)
-        results: tuple[int, ...] = output.address, recorder.routing.address
-        listed, results = assign_buffers(
-            recorder.steps, results, recorder.sizes, self._activations, decode and self.overlaps
-        )
+        batch, moes = steps.Batch(sequences=sequences, decode=decode), self._expert_steps(rows, decode)
+        is_prompt = rows >= PROMPT_TOKENS
+
+        def recorded(addresses: Iterator[int]) -> tuple[Recorder, Buffer]:
+            self._feeds.start_program()
+            options = batch, rows, self.tensor_cores and is_prompt, addresses
+            recorder = Recorder(states, self._feeds, moes, self._layout.top_k, *options)
+            return recorder, forward(recorder)
+
+        # A chunk has the buffers of any wider one of its kind, in the same order, so a turn need not place them anew.
+        kind = forward, states, is_prompt, decode and (rows, sequences)
+        if (widest := self._widest_of.get(kind)) is None or widest.rows < rows:
+            recorder, output = recorded(map(symbol, count()))
+            results, overlapping = (output.address, recorder.routing.address), decode and self.overlaps
+            addresses = assign_buffers(recorder.steps, results, recorder.sizes, self._activations, overlapping)
+            widest = self._widest_of[kind] = _Placed(rows, recorder.sizes, addresses)
+        recorder, output = recorded(iter(widest.addresses))
+        assert all(size <= room for size, room in zip(recorder.sizes, widest.sizes, strict=True))
+        listed = recorder.steps
         shape = self._layout.layers, rows, self._layout.top_k
         predicts = any(isinstance(step, steps.Experts) and step.ahead.ids for step in listed)
         predicted = _ids_at(self._predicted, shape) if predicts else None
-        output, routing = output._replace(address=results[0]), recorder.routing._replace(address=results[1])
-        return OpList(recorder.feeds, listed, output, routing, shape, predicted)
+        return OpList(recorder.feeds, listed, output, recorder.routing, shape, predicted)
 
     def caches(self, rows: int) -> tuple[list[Cache], CachePolicy]:
         """Returns each layer's unlocked slots as a pass of that many rows reaches them, and what enters those."""

@@ -1,7 +1,7 @@
 """Work buffers, which all of a backend's programs share, since only one runs at a time.
 
-A pass is recorded with symbols for addresses. `assign_buffers` then finds the first and the last step that use each
-buffer, and gives buffers whose lives do not overlap the same block.
+A pass is first recorded with symbols for addresses. `assign_buffers` then finds the first and the last step that use
+each buffer, and gives buffers whose lives do not overlap the same block. The pass is recorded again with those.
 """
 
 from bisect import bisect_left, insort
@@ -42,28 +42,20 @@ def symbol(buffer: int) -> int:
 
 def assign_buffers(
     steps: Sequence[Step], results: tuple[int, ...], sizes: Sequence[int], workspace: Workspace, overlapping: bool
-) -> tuple[list[Step], tuple[int, ...]]:
-    """Returns the steps, and the results that outlive them, with real addresses."""
+) -> list[int]:
+    """Returns each buffer's address. The results outlive the steps."""
     starting, ending = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
     for buffer, (first, last) in _lives(steps, results, overlapping).items():
         starting[first].append(buffer)
         ending[last].append(buffer)
-    addresses: dict[int, int] = {}
+    addresses = [0] * len(sizes)
     workspace.start_program()
     for index in range(len(steps) + 1):
         for buffer in starting[index]:
             addresses[buffer] = workspace.take(sizes[buffer])
         for buffer in ending[index]:
             workspace.give_back(addresses[buffer])
-
-    def resolved(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), map(resolved, value))
-        if value < _SYMBOL or isinstance(value, float):
-            return value
-        return addresses[value - _SYMBOL >> _OFFSET_BITS] + value % (1 << _OFFSET_BITS)
-
-    return list(map(resolved, steps)), resolved(results)
+    return addresses
 
 
 def _lives(steps: Sequence[Step], results: tuple[int, ...], overlapping: bool) -> dict[int, tuple[int, int]]:

@@ -3,7 +3,7 @@
 import time
 from functools import cache, lru_cache
 
-from strata.backends.limits import MAX_WINDOW
+from strata.backends.limits import MAX_WINDOW, PROMPT_TOKENS
 from strata.backends.ops import Backend, Output, Program
 from strata.engine.blocks import BlockPool
 from strata.engine.mtp_drafter import MtpDrafter
@@ -44,7 +44,8 @@ class Executor:
             self._window_of(MAX_WINDOW, min(self.states.slots, MAX_WINDOW))
         for rows in range(widest, 0, -1):
             self._window_of(rows, 1)
-        self._usual = {rows: self._chunk_of.__wrapped__(rows) for rows in sorted({1, 4, MAX_WINDOW, self._chunk})}
+        widths = [1, 4, MAX_WINDOW, self._chunk, min(PROMPT_TOKENS - 1, self._chunk)]
+        self._usual = {rows: self._chunk_of.__wrapped__(rows) for rows in dict.fromkeys(widths)}
 
     def prefill(self, sequence: Sequence, tokens: list[int]) -> Output:
         """Appends one chunk. Returns the logits that follow it."""

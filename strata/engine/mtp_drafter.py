@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 
 from strata.backends.limits import MAX_WINDOW
 from strata.backends.ops import Backend, Forward, Output, Segment, StatePool
+from strata.engine.logits import Logits, best_of, summarised
 from strata.models.weights import HeadWeights
 from strata.tiers.stopwatch import Stopwatch
-
-_NEGLIGIBLE = 16.0  # Logits further below the best are left out of the softmax, which spares most of its exponentials.
 
 
 class MtpDrafter:
@@ -44,20 +43,18 @@ class MtpDrafter:
         Each costs a pass when it is asked for. There are at most as many as fit a window, and the context.
         """
         for draft, logits in self.scored_drafts(token, position, slot):
-            best = logits.max()
-            total = float(np.exp(logits.compress(logits > best - _NEGLIGIBLE) - best).sum())
-            yield draft, 1 / total if total else 0.0  # Logits that are not finite leave no total.
+            best = best_of(logits)
+            yield draft, 0.0 if best is None else 1 / Logits(logits, best).total_weight()
 
     def scored_drafts(self, token: int, position: int, slot: int = 0) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Yields the same drafts, with the logits that each was chosen from."""
         self._states.turn_to(slot)
         for depth in range(min(MAX_WINDOW, self._positions - position) - 1):
-            [logits] = (self._next_draft if depth else self._first_draft)(
-                Segment([token], position - 1 + depth, slot)
-            ).values
+            output = (self._next_draft if depth else self._first_draft)(Segment([token], position - 1 + depth, slot))
+            logits = output.values[0] if output.summary is None else summarised(output.values[0], output.summary[0])
             if not depth:
                 self._closed_with[slot] = token, position
-            row = int(logits.argmax())
+            row = best_of(logits) or 0  # Any draft will do if the logits are not finite.
             token = row if self._head.token_ids is None else int(self._head.token_ids[row])
             yield token, logits
 

@@ -10,8 +10,10 @@ from strata.backends.workspace import Workspace, assign_buffers, symbol
 
 
 def assigned(steps, results, sizes, overlapping=False):
-    addresses = count(1 << 20, 1 << 20)
-    return assign_buffers(steps, results, sizes, Workspace(lambda size: next(addresses)), overlapping)
+    blocks = count(1 << 20, 1 << 20)
+    addresses = assign_buffers(steps, results, sizes, Workspace(lambda size: next(blocks)), overlapping)
+    real = {symbol(buffer) + offset: address + offset for buffer, address in enumerate(addresses) for offset in (0, 8)}
+    return [step._make(real.get(value, value) for value in step) for step in steps], [real[each] for each in results]
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99), st.integers(1, 3000)), min_size=1, max_size=30))
