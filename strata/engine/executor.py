@@ -37,6 +37,7 @@ class Executor:
         self._window_of = cache(lambda rows, count: backend.record(weights.all_logits, states, rows, True, count))
         self._chunk_of = lru_cache(_KEPT_CHUNKS)(lambda rows: backend.record(weights.last_logits, states, rows))
         self._vocabulary, self._in_passes_s = vocabulary, 0.0
+        self.between_windows_s = 0.0  # The scheduler adds to it, by `python_clock`.
 
     def prepare(self, widest: int) -> None:
         """Records widths that cover every kernel, so that no request waits for compiling and allocating."""
@@ -79,7 +80,7 @@ class Executor:
         return time.perf_counter() - self._in_passes_s - drafting_s - self.tiering.waits.seconds
 
     def counters(self) -> dict[str, float]:
-        return self.tiering.counters() | self._backend.counters()
+        return self.tiering.counters() | self._backend.counters() | {"between_windows_ms": 1e3 * self.between_windows_s}
 
     def _run(self, program: Program, batch: Batch) -> Output:
         segments, rows = [], 0

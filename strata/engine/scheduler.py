@@ -29,9 +29,9 @@ class Scheduler:
         self.waiting: list[Job] = []  # These are in order of arrival, parked or new.
         self.running: list[Job] = []  # These are in the order in which they get rows.
         self.suspensions = 0
-        self._passes, self._meter = Passes(executor, speculator, bool(plan.skip_rank)), Meter(self._shared_counters)
+        self._passes, self._meter = Passes(executor, speculator, bool(plan.skip_rank)), Meter(executor.counters)
         self._numbers, self._may_admit = count(), False
-        self._decode_for_s = self._between_windows_s = 0.0
+        self._decode_for_s = 0.0  # So much longer may decoding keep the next chunk waiting.
 
     @property
     def is_busy(self) -> bool:
@@ -74,10 +74,7 @@ class Scheduler:
 
     def counters(self) -> dict[str, float]:
         """Returns running totals. The difference of two readings describes the work between them."""
-        return self._shared_counters() | self.speculator.counts
-
-    def _shared_counters(self) -> dict[str, float]:
-        return self.executor.counters() | {"between_windows_ms": 1e3 * self._between_windows_s}
+        return self.executor.counters() | self.speculator.counts
 
     def _step(self) -> None:
         for job in (*self.waiting, *self.running):
@@ -157,7 +154,7 @@ class Scheduler:
                 rooms = {job: room for job, room in rooms.items() if job in self.running}
         self._meter.charge([job.decode_share for job in rooms])
         outcomes = self._passes.decode(rooms)
-        self._between_windows_s += executor.python_clock() - started
+        executor.between_windows_s += executor.python_clock() - started
         file_reads = executor.tiering.file_reads()
         for job, outcome in outcomes.items():
             if isinstance(outcome, list):

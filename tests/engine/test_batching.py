@@ -1,5 +1,6 @@
 """Requests that share passes and the KV pool get the bits that they get alone."""
 
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -26,7 +27,7 @@ from tests import converted
 from tests.command import wait_until
 from tests.decoding import ONE_THREAD, Witness, files_of
 from tests.engine.test_file_faults import unreadable
-from tests.models import CUDA, needs_gpu, open_engine, random_ids, tokens_of
+from tests.models import CUDA, loaded, needs_gpu, open_engine, random_ids, tokens_of
 
 END = 200
 CACHING = replace(ONE_THREAD, prompt_cache=True, parked_bytes=1 << 26, chunk=32, parallel=4)
@@ -289,6 +290,14 @@ def test_an_error_in_one_requests_sampler_or_draft_spares_the_others(mixed_file)
         drain(engine)
         assert isinstance(failing.events[-1], ZeroDivisionError) and "outside the model's" in str(wild.events[-1])
         assert sound.answer == sound.alone(engine).answer
+
+
+def test_closing_frees_the_conversations_without_the_garbage_collector(mixed_file):
+    engine = loaded(mixed_file)
+    list(engine.submit(Request([1, 2, 3], 3)))
+    cache = engine.call(lambda scheduler: weakref.ref(scheduler.cache))
+    engine.close()
+    assert cache() is None
 
 
 def test_threads_that_share_a_model_share_its_passes(mixed_file):

@@ -29,8 +29,8 @@ def test_slots_take_spare_memory_and_otherwise_borrow_from_the_context(synthetic
         assert automatic.plan.parallel > 1 and automatic.plan.borrows_blocks == borrows
         assert ((automatic.vram, automatic.ram) == (one.vram, one.ram)) == borrows
         assert ("borrows" in automatic.explanation) == borrows
-    given, budget = plan_for(free, parallel=4).plan, "vram" if has_gpu else "ram"
-    assert not given.borrows_blocks and getattr(given, budget).amount < getattr(one.plan, budget).amount
+    given, budget = plan_for(8 << 30, parallel=4).plan, "vram" if has_gpu else "ram"
+    assert not given.borrows_blocks and getattr(given, budget).amount < getattr(ample.plan, budget).amount
 
 
 def test_a_context_too_short_to_lend_has_one_slot(synthetic):
