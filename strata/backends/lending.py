@@ -14,9 +14,7 @@ _ALIGNMENT = 256
 
 class Loan(NamedTuple):
     blocks: int  # Each slot but the first borrows this many.
-    places: list[
-        tuple[int, int]
-    ]  # Each buffer has its address for slot 1, and the bytes from there to the next slot's.
+    places: list[tuple[int, int]]  # Each buffer has its address for slot 1, and the stride to the next slot's.
 
 
 def lend(sizes: Sequence[int], caches: Sequence[Rows], pool_blocks: int) -> Loan:

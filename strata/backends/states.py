@@ -21,12 +21,8 @@ class NativeStates:
     def __init__(
         self, memory: Memory, shapes: Sequence[StateShape], positions: int, kv: KvOptions, slots: SlotOptions = ONE_SLOT
     ) -> None:
-        self._memory, self.positions, self.slots, self.blocks = (
-            memory,
-            positions,
-            slots.count,
-            -(-positions // KV_BLOCK),
-        )
+        self._memory, self.positions = memory, positions
+        self.slots, self.blocks = slots.count, -(-positions // KV_BLOCK)
         self.pool_positions, self.borrowed_blocks = self.blocks * KV_BLOCK, 0
         self._blocks = np.tile(np.arange(self.blocks, dtype=np.int32), (self.slots, 1))  # This is the table's copy.
         self.table = steps.BlockTable(memory.hold(self._blocks), self.blocks)
@@ -35,13 +31,9 @@ class NativeStates:
         self.caches: dict[AttentionShape, steps.KvCache] = {}
         self.tables: dict[AttentionShape, steps.BlockTable] = {}
         self.ropes: dict[StateShape, steps.Rope] = {}
-        self._recurrent: list[
-            tuple[list[int], int]
-        ] = []  # State that cannot rewind has each slot's address, and bytes.
+        self._recurrent: list[tuple[list[int], int]] = []  # What cannot rewind has each slot's address, and bytes.
         self._cells: list[Rows] = []  # Each state that is kept by position has the rows of the pool's first block.
-        self._shelves: list[
-            tuple[int, int, int]
-        ] = []  # A kept row has its address, that of the slots' copies, and bytes.
+        self._shelves: list[tuple[int, int, int]] = []  # A kept row has its address, its copies' address, and bytes.
         self._saved_slot = 0  # The kept rows are this slot's.
         for shape in shapes:
             if isinstance(shape, AttentionShape | IndexerShape):

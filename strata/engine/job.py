@@ -23,7 +23,8 @@ class Job:
     slot: Slot  # It has one while it runs.
 
     def __init__(self, request: Request, client: Client, number: int) -> None:
-        self.request, (self.emit, self.is_cancelled), self.number = request, client, number
+        self.request, self.number = request, number
+        self.emit, self.is_cancelled = client
         self.tokens = list(request.prompt)  # The answer is appended. No pass has seen its last token.
         self.left, self.has_stopped = request.max_tokens, False
         self.is_reading = True  # A job that was parked reads what the prompt cache has not kept, like a prompt.
@@ -43,11 +44,9 @@ class Job:
 
     def reusable(self) -> list[int]:
         """The last token always runs, since its logits are needed. So does each that has a score to give."""
-        if self.request.scores_prompt and (position := self.progress.position if self.progress else 0) < len(
-            self.request.prompt
-        ):
-            return self.tokens[:position]
-        return self.tokens[:-1]
+        reported = self.progress.position if self.progress else 0
+        owes_scores = self.request.scores_prompt and reported < len(self.request.prompt)
+        return self.tokens[: reported if owes_scores else -1]
 
     def start(self, slot: Slot, parted: int | None, started: float) -> None:
         self.slot, self.is_reading = slot, True

@@ -22,9 +22,8 @@ class MtpDrafter:
         self._close, self._first_draft, self._next_draft = (
             self._record(forward, 1) for forward in (head.close_cell, head.first_draft, head.next_draft)
         )
-        self._closed_with: dict[
-            int, tuple[int, int]
-        ] = {}  # A draft closed a slot's last cell with this token and position.
+        # A draft has closed each of these slots' last cell, with that token and position.
+        self._closed_with: dict[int, tuple[int, int]] = {}
 
     def commit(self, tokens: Sequence[int], position: int, slot: int = 0, first_row: int = 0) -> None:
         """Takes a sequence's tokens that stay of the trunk's last pass, and the position and row of the first."""

@@ -25,11 +25,5 @@ def snapshot_of(scheduler: Scheduler) -> Snapshot:
     store, cache = scheduler.executor.store, scheduler.cache
     tiers, parked = store.tiers.copy(), list(cache.store.parked)
     counters = scheduler.executor.tiering.host_counters() | scheduler.speculator.counts
-    return Snapshot(
-        tiers,
-        (store.vram != 0) & (tiers == Tier.RAM),
-        counters,
-        len(parked),
-        cache.store.size(parked, []),
-        scheduler.suspensions,
-    )
+    cached = (store.vram != 0) & (tiers == Tier.RAM)
+    return Snapshot(tiers, cached, counters, len(parked), cache.store.size(parked, []), scheduler.suspensions)

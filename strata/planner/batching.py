@@ -13,10 +13,7 @@ from strata.planner.plan import ModelFacts, Plan
 from strata.policies.specs import make_policy
 
 _MOST_BORROWED = 3 / 4  # With every slot in use, the rest of the KV pool is left for their tokens.
-_SHORT_CHUNKS = {
-    "cuda": 1024,
-    "cpu": 256,
-}  # These cost about as much per token as longer ones, if no expert has to move.
+_SHORT_CHUNKS = {"cuda": 1024, "cpu": 256}  # Per token they cost about as much as longer ones, if no expert moves.
 _ATTENTION_BOUND = 2048  # From this position on, attention makes a CPU's chunks slow, and a short one loses nothing.
 
 

@@ -40,9 +40,8 @@ class Status(Collector):
 
     def watch(self, reply: Reply) -> Iterator[Event]:
         """Passes the reply's events on. A reader that leaves early cancels it, and its work so far is counted."""
-        self._replies.append(
-            weakref.ref(reply, self._replies.remove)
-        )  # It may run before anyone reads it, as a request's later choices do.
+        # It may run before anyone reads it, as a request's later choices do.
+        self._replies.append(weakref.ref(reply, self._replies.remove))
         return self._events_of(reply)
 
     def _events_of(self, reply: Reply) -> Iterator[Event]:

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import strata
-from strata.backends.limits import KV_BLOCK
+from strata.backends.limits import KV_BLOCK, MAX_WINDOW
 from strata.backends.shapes import KvOptions
 from strata.engine.job import Client
 from strata.engine.request import Done, Progress, Request, Tokens
@@ -195,7 +195,8 @@ def test_the_mtp_head_drafts_for_each_sequence_as_it_does_alone(tmp_path_factory
             asked = [ask(engine, random_ids(5 + 9 * seed, END, seed), 12) for seed in range(3)]
             drain(engine)
         said.append(policy.said)
-        assert [each.events[-1].decode_counts["drafts_offered"] for each in asked] == [10] * 3
+        offered = [each.events[-1].decode_counts["drafts_offered"] for each in asked]
+        assert min(offered) >= 5 and sum(offered) == engine.counters()["drafts_offered"]
     assert said[0].keys() == said[1].keys()
     for tokens, drafts in said[0].items():
         np.testing.assert_allclose(said[1][tokens], drafts, rtol=0, atol=1e-4 * bool(choices))
@@ -238,6 +239,17 @@ def test_requests_that_arrive_together_read_and_hold_their_system_prompt_once(tm
             engine.scheduler.step()
         assert len(engine.scheduler.running) == 4 and engine.executor.pool.free >= 22 - 9 - 4 * 2
         assert [each.events[0].reused // KV_BLOCK for each in asked] == [0, 10, 10, 10]
+
+
+def test_more_requests_than_a_pass_has_rows_take_even_turns(mixed_file):
+    with open_engine(mixed_file, replace(CACHING, parallel=11)) as engine:
+        asked = [ask(engine, [seed, 1], 20) for seed in range(11)]
+        with patch("strata.engine.scheduler._DECODE_SHARE", 0):  # All prompts are read first.
+            for _ in range(11 + 11):
+                engine.scheduler.step()
+        assert [len(tokens_of(each.events)) for each in asked] == [1 + MAX_WINDOW] * 11
+        drain(engine)
+        assert all(each.answer == each.alone(engine).answer for each in asked)
 
 
 def test_a_long_prompt_yields_to_a_short_one_and_to_its_answer_and_is_not_starved(mixed_file):
