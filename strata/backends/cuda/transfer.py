@@ -26,4 +26,4 @@ def for_the_cpu(counts: NDArray[np.intp], eligible: NDArray[np.bool_], pcie_shar
     order = order[np.argsort(counts[order], kind="stable")]
     cpu = np.cumsum(1 + _FURTHER_TOKEN * (counts[order] - 1)) * pcie_share
     link = (len(counts) - np.arange(len(order))) * (1 - pcie_share)
-    return order[cpu <= link]
+    return order[: np.count_nonzero(cpu <= link)]
