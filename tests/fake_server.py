@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 
@@ -29,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"error": f"{self.headers['Authorization']} is wrong"})
         if "--strict" in flags and "ignore_eos" in body:
             return self.reply(400, {"error": "unknown field"})
+        if self.server.together and "seed" in body:
+            self.server.together.wait(30)
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -60,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def listening(port, *flags):
-    server = HTTPServer(("127.0.0.1", port), Handler)
+    server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+    server.together = None  # A barrier here holds each measured request until enough have come.
     server.flags, server.requests = flags, []
     return server
 

@@ -18,13 +18,14 @@ examples:
 
 groups (group=option picks a file of settings; the first is the default):
   pack=granite|flash_next|synthetic             the model
-  workload=languages|briefs|prefectures|agent   the prompts, or a coding agent's conversation
+  workload=languages|briefs|prefectures|crowd|agent     the prompts, or a coding agent's conversation
   tier=auto|follow|adaptive|lru|static|optimal  how experts move between VRAM, RAM and the file
   lookahead=auto|always|none|foresight|preload  whether to predict the next layer's experts and read ahead
   speculation=auto|none|lookup|mtp              who drafts tokens for the model to check
   engine=strata|replay|llamacpp|server          what runs: strata, a saved trace, llama.cpp, or any server
-  +experiment=ram_adapt|lookahead|tune          a ready-made study; beside llama.cpp, with engine.bin=<folder>:
+  +experiment=ram_adapt|lookahead|tune|builds   a ready-made study; beside llama.cpp, with engine.bin=<folder>:
   +experiment=cpu_decode|cpu_prompt|cpu_capped|cpu_agent|gpu_decode|gpu_prompt|gpu_capped|gpu_resident|gpu_agent
+  +experiment=cpu_streams|cpu_streams_capped|gpu_streams
   hydra/launcher=basic|ray|submitit_slurm|submitit_local     where the rounds run
 
 common keys (--cfg job prints all of an arm's):
@@ -38,6 +39,7 @@ common keys (--cfg job prints all of an arm's):
   STRATA_ROUTE_TAIL_SKIP    skip experts from this rank on if they are outside VRAM (lossy)
   workload.path             a recording, or prompts: .jsonl, .json, .yaml, .csv, .tsv, or .txt with one on each line
   workload.limit            only so many of the first requests
+  workload.concurrency      how many requests are in flight at once
   engine.command, .url      of engine=server: a command line with {{port}}, or an OpenAI-compatible address
   workload.replay           true: every arm emits the baseline's tokens
   trace                     true: save the routing, for engine=replay engine.trace=<file>
@@ -46,7 +48,7 @@ common keys (--cfg job prints all of an arm's):
 keys of a sweep:
   repeats                   rounds, or auto: until compare.width (0.04) or compare.minutes (30)
   arms                      [a,b]: only these of an experiment's arms
-  compare.metric            what the verdict is on: decode_tok_s, workload_s, first_token_ms, reused_share, ...
+  compare.metric            what the verdict is on: decode_tok_s, total_tok_s, workload_s, first_token_ms, ...
   compare.within            a key; each of its values has a baseline of its own
   compare.score_tokens      on which a lossy arm's KL divergence is measured (512); 0 for none
   timeout, runs             seconds for one process (3600 in a sweep); the output folder

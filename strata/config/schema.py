@@ -99,6 +99,7 @@ class WorkloadKeys:
     requests: list[Any] = field(default_factory=list)
     path: str | None = None
     limit: int | None = None  # Only so many of the first requests run.
+    concurrency: int = 1  # So many are in flight at once.
     prompt_tokens: int | None = None
     max_tokens: int = 128
     warmup_tokens: int = 0

@@ -82,6 +82,7 @@ _REQUEST_METRICS = {
     "file reads/token": "file_reads_per_token",
 }
 _OF_TURNS = ("first_token_ms", "reused_share", "workload_s")
+_OF_STREAMS = ("total_tok_s", "first_token_ms", "first_token_ms_p99")
 _VERDICT: Columns = {
     "ratio": lambda arm: figure(arm.comparison.ratio, ".3f", "x"),
     "95% interval": lambda arm: _interval(arm, arm.comparison.interval),
@@ -138,6 +139,9 @@ def notes(findings: Findings) -> list[str]:
     settling = settling_command(findings, public_folder(findings))
     sentences = {
         "Speeds are medians over fresh processes.": not all(arm.is_replay for arm in findings.arms),
+        "Decode tok/s is each stream's, and total tok/s that of all together, with the time of their prompts.": (
+            findings.sweep.has_streams
+        ),
         "Ratios are paired within rounds, and unclear if the 95% interval includes 1.": compared,
         f"The verdict is on {findings.sweep.metric}, and a ratio above 1 is better.": compared
         and findings.sweep.metric != "decode_tok_s",
@@ -190,7 +194,8 @@ def setup(findings: Findings) -> list[tuple[str, str]]:
 
 
 def _judged(findings: Findings) -> Columns:
-    metrics = [*(_OF_TURNS if findings.sweep.has_turns else ()), findings.sweep.metric]
+    sweep = findings.sweep
+    metrics = [*_OF_STREAMS * sweep.has_streams, *_OF_TURNS * sweep.has_turns, sweep.metric]
     return {JUDGED[metric].label: _metric(metric) for metric in metrics}
 
 
@@ -220,6 +225,7 @@ def _workload(job: Job) -> str:
     else:
         work = f"{_count(len(job.prompts), 'prompt')} with {_count(len(job.seeds), 'seed')}, "
         work += f"{most}{_count(job.max_tokens, 'token')} each"
+    work += f", {job.concurrency} at a time" * (job.concurrency > 1)
     return f"{work}, {f'temperature {sampling:g}' if sampling else 'greedy'}"
 
 

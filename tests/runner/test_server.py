@@ -232,7 +232,8 @@ def test_tokens_come_from_the_usage_and_times_from_the_pieces(pieces, unseen):
 
 def test_an_answer_in_one_piece_has_a_whole_time_and_no_speed(monkeypatch):
     answer = timed([(5, chunk({"content": "all"}, "stop", usage={"completion_tokens": 50}))], monkeypatch)
-    assert metrics_from([answer]) == {"first_token_ms": 5000, "workload_s": 5, "decode_tokens": 49}
+    times = {"first_token_ms": 5000, "first_token_ms_p99": 5000, "workload_s": 5}
+    assert metrics_from([answer]) == times | {"total_tok_s": 10, "decode_tokens": 49}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from strata.pack.tokenizer import TextStream, Tokenizer
 from strata.platform.terminal import escape_controls
 from strata.runner.arm.job import Job
 
@@ -23,11 +26,26 @@ def title(job: Job, name: str, seed: int) -> str:
     return f"[{name}]\n" if len(job.seeds) == 1 else f"[{name}, seed {seed}]\n"
 
 
+def text_of(tokenizer: Tokenizer, ids: list[int]) -> str:
+    stream = TextStream(tokenizer)
+    return "".join(map(stream.push, ids)) + stream.finish()
+
+
 def request_record(
     job: Job, name: str, seed: int, output_ids: list[int], text: str, metrics: dict[str, float]
 ) -> dict[str, Any]:
     ids = {"prompt_ids": job.prompts[name], "output_ids": output_ids}
     return {"name": name, "seed": seed, **ids, "text": text, "metrics": metrics}
+
+
+def overall_metrics(first_token_s: list[float], tokens: int, workload_s: float) -> dict[str, float]:
+    """`tokens` are those of all answers."""
+    return {
+        "total_tok_s": tokens / workload_s,
+        "first_token_ms": 1e3 * float(np.median(first_token_s)),
+        "first_token_ms_p99": 1e3 * float(np.percentile(first_token_s, 99)),
+        "workload_s": workload_s,
+    }
 
 
 def outcome_of(records: list[dict[str, Any]], timeline: list[dict[str, Any]]) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from strata.engine.request import Event, Progress, Request, Tokens
 from strata.engine.scheduler import Scheduler
 from strata.pack.tokenizer import TextStream
 from strata.runner.arm import replaying
-from strata.runner.arm.answers import outcome_of, peak_rss_mib, request_record, show, title
+from strata.runner.arm.answers import outcome_of, peak_rss_mib, request_record, show, text_of, title
+from strata.runner.arm.in_flight import all_at_once, keep_in_flight
 from strata.runner.arm.job import Job, check_premise, open_pack
 from strata.runner.arm.lifetime import run_as_child
 from strata.runner.arm.measure import (
     Reading,
+    as_they_arrive,
     measure,
     metrics_of,
     tier_metrics,
@@ -67,25 +69,45 @@ def _generate(job: Job, folder: Path) -> dict[str, Any]:
 
     with open_engine(job.plan, open_pack(job)) as engine:
         load_s, residency = time.perf_counter() - start, {"start": engine.call(begin)}
-        for request in job.warm_up():
-            list(engine.submit(request))
-        served = [_serve(engine, job, *each) for each in job.measured(engine.facts.pack.tokenizer.end_ids)]
+        if warm_up := job.warm_up():
+            all_at_once(lambda index: list(engine.submit(warm_up[index])), len(warm_up))
+        served, together_s = _answers(engine, job)
         readings = [reading for reading, _ in served]
         residency["end"], memory = engine.call(end)
         if recording:
             engine.call(lambda scheduler: save_recording(recording, scheduler, job, readings, folder))
-    metrics = metrics_of(readings) | {"load_s": load_s} | memory
-    metrics |= traffic_metrics(totals_of(readings), engine.facts.model, job.plan.device)
+    metrics = metrics_of(readings, together_s) | {"load_s": load_s} | memory
+    if job.concurrency == 1:  # The streams of a batch share their reads.
+        metrics |= traffic_metrics(totals_of(readings), engine.facts.model, job.plan.device)
     decisions = dict(engine.decisions)
     if job.plan.lookahead.get("stats") and "lookahead_recall" in metrics:
         recall, wasted = metrics["lookahead_recall"], metrics["wasted_reads_per_token"]
         decisions["lookahead_reason"] += f" (recall {recall:.1%}, {wasted:.2f} wasted reads per token)"
-    outcome = outcome_of([record for _, record in served], timeline(readings, [name for name, _ in job.requests]))
+    records = [
+        request_record(job, name, seed, reading.output_ids, text, metrics_of([reading]))
+        for (name, seed), (reading, text) in zip(job.requests, served, strict=True)
+    ]
+    outcome = outcome_of(records, timeline(readings, [name for name, _ in job.requests]))
     residency = residency if residency["start"] else {}  # A dense model has no experts to draw.
     return outcome | {"arithmetic": ARITHMETIC, "metrics": metrics, "residency": residency, "decisions": decisions}
 
 
-def _serve(engine: Engine, job: Job, name: str, request: Request) -> tuple[Reading, dict[str, Any]]:
+def _answers(engine: Engine, job: Job) -> tuple[list[tuple[Reading, str]], float | None]:
+    """Returns each request's reading and text. Answers that overlap are shown once all have ended."""
+    tokenizer = engine.facts.pack.tokenizer
+    measured = list(job.measured(tokenizer.end_ids))
+    if job.concurrency == 1:
+        return [_shown_live(engine, job, name, request) for name, request in measured], None
+    readings, together_s = keep_in_flight(
+        lambda index: measure(as_they_arrive(engine.submit(measured[index][1]))), job.follows, job.concurrency
+    )
+    texts = [text_of(tokenizer, reading.output_ids) for reading in readings]
+    for (name, seed), text in zip(job.requests, texts, strict=True):
+        show(f"{title(job, name, seed)}{text}\n\n")
+    return list(zip(readings, texts, strict=True)), together_s
+
+
+def _shown_live(engine: Engine, job: Job, name: str, request: Request) -> tuple[Reading, str]:
     text, pieces, prompt, seed = TextStream(engine.facts.pack.tokenizer), list[str](), request.prompt, request.seed
     show(title(job, name, seed))
     with prompt_bar(name, len(prompt)) as on_progress:
@@ -100,7 +122,7 @@ def _serve(engine: Engine, job: Job, name: str, request: Request) -> tuple[Readi
         reading = measure(engine.submit(request), on_event)
     pieces.append(text.finish())
     show(f"{pieces[-1]}\n\n")
-    return reading, request_record(job, name, seed, reading.output_ids, "".join(pieces), metrics_of([reading]))
+    return reading, "".join(pieces)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ _NOT_IN_LLAMACPP = (
 _NOT_IN_A_REPLAY = (
     *("device", "threads", "prefill.chunk", "kv.dtype", "lookahead.device", "speculation"),
     *("memory.cap", "memory.ram_total", "memory.vram_total", "memory.vram_reserve"),
-    *("workload.path", "workload.prompt_tokens", "workload.max_tokens", "sampling.temperature"),
+    *("workload.path", "workload.prompt_tokens", "workload.max_tokens", "workload.concurrency"),
+    "sampling.temperature",
 )
 _NOT_IN_A_SERVER = ("device", "threads", "simd", "tier", "lookahead", "speculation", "trace", "premise")
 # These values ask for nothing, as the defaults do: in any key of a policy, and in three other keys.
@@ -46,7 +47,23 @@ def idle_keys(config: dict[str, Any], job: Job, requests: int) -> list[str]:
     if not job.sampler.temperature:
         idle |= dict.fromkeys(["sampling.top_k", "sampling.top_p"], "sampling.temperature is 0")
     unsaid = changed_keys(config) - {re.split("[ =]", warning)[0] for warning in job.warnings}
-    return [f"{key} has no effect: {why}." for key, why in idle.items() if key in unsaid]
+    return [f"{key} has no effect: {why}." for key, why in idle.items() if key in unsaid] + _of_streams(job)
+
+
+def _of_streams(job: Job) -> list[str]:
+    if job.concurrency == 1:
+        return []
+    warnings, conversations = [], len(job.requests) - len(set(job.follows) - {None})
+    if conversations < job.concurrency:
+        warnings.append(
+            f"workload.concurrency={job.concurrency} is never reached: only {conversations} can be in flight."
+        )
+    if len(job.seeds) > 1 and not job.sampler.temperature:
+        warnings.append(
+            "workload.seeds makes streams of the same tokens, since sampling.temperature is 0. "
+            "They share all their experts, which flatters total_tok_s."
+        )
+    return warnings
 
 
 def _of_a_server(config: dict[str, Any], job: Job, server: ServerJob) -> dict[str, str]:

@@ -28,6 +28,7 @@ PREMISES = ("file_tier", "resident")
 class Turn:
     reply_tokens: int
     anchors: list[int] = field(default_factory=list)  # The server would save a recurrent state at these positions.
+    follows: str | None = None  # It is not sent before the request of that name is answered.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Job:
     max_tokens: int
     warmup_tokens: int
     ignore_eos: bool
+    concurrency: int = 1
     premise: str | None = None
     trace: bool = False
     save_profile: str | None = None
@@ -87,6 +89,12 @@ class Job:
         """Returns the name and the seed of each measured request, in the order in which they run."""
         return [(name, seed) for name in self.prompts for seed in self.seeds]
 
+    @property
+    def follows(self) -> list[int | None]:
+        """Returns, for each of `requests`, the index of the turn that it follows."""
+        indices: dict[str | None, int] = {name: index for index, (name, _) in enumerate(self.requests)}
+        return [indices.get(self.turns[name].follows) if self.turns else None for name, _ in self.requests]
+
     def tokens_of(self, name: str) -> int:
         """Returns the most tokens of that request's answer."""
         return min(self.turns[name].reply_tokens, self.max_tokens) if self.turns else self.max_tokens
@@ -95,11 +103,11 @@ class Job:
         """Returns the same for one of `requests`. A forced answer has its own length."""
         return len(self.forced[index]) if self.forced else self.tokens_of(self.requests[index][0])
 
-    def warm_up(self) -> Iterator[Request]:
-        """Yields the unmeasured first request, if there is one."""
-        if self.warmup_tokens:
-            prompt = next(iter(self.prompts.values()))
-            yield Request(prompt, self.warmup_tokens, self.sampler, self.seeds[0], keep_state=False)
+    def warm_up(self) -> list[Request]:
+        """Returns an unmeasured request for each stream, or none. All but the first have one token as their prompt."""
+        first = next(iter(self.prompts.values()))
+        prompts = [first, *[first[-1:]] * (self.concurrency - 1)] if self.warmup_tokens else []
+        return [Request(ids, self.warmup_tokens, self.sampler, self.seeds[0], keep_state=False) for ids in prompts]
 
     def measured(self, end_ids: Collection[int]) -> Iterator[tuple[str, Request]]:
         """Yields each measured request with its name."""

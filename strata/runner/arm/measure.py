@@ -1,7 +1,8 @@
 """Times requests on an engine, and turns the readings into metrics."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from strata.backends.structs import Tier
 from strata.engine.request import Done, Event, Progress, Tokens
 from strata.models.model import Model
 from strata.pack.tensor import Tensor
+from strata.runner.arm.answers import overall_metrics
 from strata.tiers.budget import tier_bytes
 from strata.tiers.store import Store
 
@@ -54,6 +56,16 @@ def measure(events: Iterable[Event], on_event: Callable[[Event], None] = lambda 
     )
 
 
+def as_they_arrive(events: Iterable[Event]) -> Iterator[Event]:
+    """Times the tokens by the reader's clock, which also runs while the engine works for other requests."""
+    last = time.perf_counter()
+    for event in events:
+        if isinstance(event, Tokens):
+            now = time.perf_counter()
+            event, last = event._replace(seconds=now - last), now
+        yield event
+
+
 def totals_of(readings: list[Reading]) -> dict[str, float]:
     """Returns the sum of each counter, and 0 for one that was never counted."""
     totals = defaultdict[str, float](int)
@@ -81,15 +93,17 @@ def tier_picture(store: Store) -> list[str]:
     return [layer.tobytes().translate(bytes.maketrans(bytes(Tier), b"VRF")).decode() for layer in store.visible_tiers()]
 
 
-def metrics_of(readings: list[Reading]) -> dict[str, float]:
-    """A count of nothing is 0. A rate or time with nothing to measure is absent."""
+def metrics_of(readings: list[Reading], together_s: float | None = None) -> dict[str, float]:
+    """A count of nothing is 0, and a rate or time with nothing to measure is absent.
+
+    `together_s` is the time of requests that overlapped.
+    """
     first_token_s = [reading.first_token_s for reading in readings]
     token_s = [seconds for reading in readings for seconds in reading.token_s]
-    totals = totals_of(readings)
+    totals, tokens = totals_of(readings), sum(len(reading.output_ids) for reading in readings)
     metrics = {
         "prompt_tok_s": sum(reading.prompt_tokens - reading.reused_tokens for reading in readings) / sum(first_token_s),
-        "first_token_ms": 1e3 * float(np.median(first_token_s)),
-        "workload_s": sum(first_token_s) + sum(token_s),
+        **overall_metrics(first_token_s, tokens, together_s or sum(first_token_s) + sum(token_s)),
         "decode_tokens": len(token_s),
         "vram_moves": totals["vram_moves"],
         "ram_moves": totals["ram_moves"],

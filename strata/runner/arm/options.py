@@ -19,6 +19,8 @@ from strata.runner.server.job import read_server, words_of
 from strata.runner.workload.entries import MAX_REQUESTS
 from strata.runner.workload.requests import Request, read_requests
 
+_MOST_STREAMS = 256  # Each is a thread of the measuring process, and a slot of llama.cpp, which has no more.
+
 
 class Options(NamedTuple):
     engine: EngineConfig
@@ -56,7 +58,7 @@ def _with_turns(job: Job, requests: list[Request], given: set[str]) -> Job:
     if len(job.seeds) > 1 or "workload.prompt_tokens" in given:
         key = "workload.prompt_tokens" if len(job.seeds) == 1 else "several workload.seeds"
         raise StrataError(f"Conversations cannot run with {key}: their turns would share other prefixes. Leave it out.")
-    turns = {request.name: Turn(request.reply_tokens or job.max_tokens) for request in requests}
+    turns = {each.name: Turn(each.reply_tokens or job.max_tokens, follows=each.follows) for each in requests}
     longest = max(turn.reply_tokens for turn in turns.values())
     most = min(job.max_tokens, longest) if "workload.max_tokens" in given else longest
     return replace(job, turns=turns, max_tokens=most, ignore_eos=job.ignore_eos or "workload.ignore_eos" not in given)
@@ -75,12 +77,19 @@ def _job(config: dict[str, Any]) -> Job:
     save_profile = config["pack"]["save_profile"] and user_path(config["pack"]["save_profile"])
     if save_profile and (save_profile.is_dir() or not save_profile.parent.is_dir()):
         raise StrataError(f"pack.save_profile={save_profile} must name a file in a folder that exists.")
+    concurrency = whole_number("workload.concurrency", workload["concurrency"], most=_MOST_STREAMS)
+    if concurrency > 1 and name == "strata" and (config["trace"] or save_profile):
+        raise StrataError(
+            f"{'trace' if config['trace'] else 'pack.save_profile'} records the routing of one request at a time. "
+            "Leave it out, or set workload.concurrency=1."
+        )
     return Job(
         sampler=Sampler(**config["sampling"]),
         seeds=[whole_number("workload.seeds", seed, least=0, most=2**64 - 1) for seed in workload["seeds"]],
         max_tokens=whole_number("workload.max_tokens", workload["max_tokens"]),
         warmup_tokens=whole_number("workload.warmup_tokens", workload["warmup_tokens"], least=0),
         ignore_eos=workload["ignore_eos"],
+        concurrency=1 if name == "replay" else concurrency,
         premise=one_of("premise", config["premise"], (None, *PREMISES)),
         trace=config["trace"],
         save_profile=str(save_profile) if save_profile else None,

@@ -5,21 +5,23 @@ import os
 import shlex
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from strata.engine.opening import head_for
 from strata.models import model_of
 from strata.pack.profile import Profile
-from strata.pack.tokenizer import TextStream, Tokenizer
 from strata.policies.specs import make_policy
+from strata.runner.arm.answers import text_of
+from strata.runner.arm.in_flight import keep_in_flight
 from strata.runner.arm.job import Job, open_pack
 from strata.runner.llamacpp.build import probe
 from strata.runner.llamacpp.flags import beyond_ram, candidates, common_flags, overridden, speculation_flags, words
-from strata.runner.llamacpp.server import Server, ask
+from strata.runner.llamacpp.server import Server, ask, ask_together
 from strata.runner.llamacpp.trials import fastest
 from strata.runner.method.stops import warning_of_stops
-from strata.runner.server.answers import outcome_from
+from strata.runner.server.answers import Answer, outcome_from
 
 _log = logging.getLogger(__name__)
 
@@ -44,18 +46,13 @@ def run_job(job: Job) -> dict[str, Any]:
     start = time.perf_counter()
     with warning_of_stops() as stops, Server(build.program, flags, job.cap_prefix) as server:
         load_s = time.perf_counter() - start
-        if job.warmup_tokens:
-            ask(server, job, next(iter(job.prompts.values())), job.seeds[0], job.warmup_tokens, exact=True)
-        exact, reuses = job.ignore_eos or bool(job.forced), job.plan.prompt_cache
-        answers = [
-            # The first gains nothing from the warm-up, whose prompt is the same.
-            ask(server, job, job.prompts[name], seed, job.length_of(index), exact, reuse=reuses and index > 0)
-            for index, (name, seed) in enumerate(job.requests)
-        ]
+        if warm_up := job.warm_up():
+            ask_together(server, job, [list(each.prompt) for each in warm_up], job.warmup_tokens)
+        answers, together_s = keep_in_flight(partial(_ask, server, job), job.follows, job.concurrency)
         memory = server.process.memory()
 
-    answers = [replace(answer, text=_text(pack.tokenizer, answer.output_ids)) for answer in answers]
-    return outcome_from(job, answers, {"load_s": load_s, **memory, **stops}) | {
+    answers = [replace(answer, text=text_of(pack.tokenizer, answer.output_ids)) for answer in answers]
+    return outcome_from(job, answers, together_s, {"load_s": load_s, **memory, **stops}) | {
         "decisions": {
             "speculation": flags.get("--spec-type", "off"),
             "llamacpp": build.version,
@@ -63,6 +60,12 @@ def run_job(job: Job) -> dict[str, Any]:
             "flags_reason": reason,
         },
     }
+
+
+def _ask(server: Server, job: Job, index: int) -> Answer:
+    (name, seed), exact = job.requests[index], job.ignore_eos or bool(job.forced)
+    reuse = job.plan.prompt_cache and index > 0  # The first gains nothing from the warm-up, whose prompt is the same.
+    return ask(server, job, job.prompts[name], seed, job.length_of(index), exact, reuse)
 
 
 def _departures(job: Job, mapped_beyond_ram: int) -> list[str]:
@@ -77,8 +80,3 @@ def _departures(job: Job, mapped_beyond_ram: int) -> list[str]:
     if ignored := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         warnings.append(f"{', '.join(ignored)} has no effect: the arm's settings alone choose llama.cpp's flags.")
     return warnings
-
-
-def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
-    stream = TextStream(tokenizer)
-    return "".join(map(stream.push, ids)) + stream.finish()

@@ -19,7 +19,7 @@ from strata.tiers.budget import tier_bytes
 Flags = dict[str, str | None]  # A flag that takes no value has None.
 
 BATCH, CACHE = "--ubatch-size", "--moe-cache-mib"
-_LEAST_BATCH = 512
+_LEAST_BATCH, _CONTEXT_STEP = 512, 256
 # The CPU takes these shares of the cache's misses. Pinned experts cross PCIe at full speed. One thread faults in and
 # copies the mapped ones, so the CPU's several threads then do better.
 _SHARES_IF_PINNED, _SHARES_IF_MAPPED = ("0", "0.25", "0.6", "0.9"), ("0.9", "0.5", "0")
@@ -35,10 +35,10 @@ def common_flags(build: Build, job: Job) -> Flags:
         "--model": job.plan.model_path,
         "--threads": str(plan.threads),
         "--threads-batch": str(plan.threads),
-        "--ctx-size": str(plan.max_context),
+        "--ctx-size": str(_context(job)),
         "--batch-size": str(max(batch, 2048)),
         BATCH: str(batch),
-        "--parallel": "1",
+        "--parallel": str(job.concurrency),
     }
     if plan.device != "cuda":
         flags |= {"--device": "none", "--gpu-layers": "0"}
@@ -54,6 +54,13 @@ def common_flags(build: Build, job: Job) -> Flags:
     if not plan.prompt_cache:
         optional |= {"--cache-ram": "0", "--ctx-checkpoints": "0"}  # Otherwise it copies state for nothing.
     return flags | {flag: value for flag, value in optional.items() if flag in build.help}
+
+
+def _context(job: Job) -> int:
+    """Each slot gets an equal part of the context, which must hold the longest request."""
+    longest = max((len(ids) + max(job.tokens_of(name), job.warmup_tokens) for name, ids in job.prompts.items()))
+    per_slot = -(-(longest + 1) // _CONTEXT_STEP) * _CONTEXT_STEP
+    return max(job.plan.max_context, job.concurrency * per_slot) if job.concurrency > 1 else job.plan.max_context
 
 
 def batch_sizes(job: Job) -> list[int]:

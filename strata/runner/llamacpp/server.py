@@ -2,13 +2,15 @@
 
 import os
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from strata.runner.arm.in_flight import all_at_once
 from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import PROGRAM
 from strata.runner.llamacpp.flags import Flags, words
-from strata.runner.server.answers import Answer
+from strata.runner.server.answers import Answer, metrics_from
 from strata.runner.server.endpoint import Endpoint
 from strata.runner.server.process import LOOPBACK, ServerProcess, free_port
 
@@ -34,9 +36,10 @@ def ask(
 ) -> Answer:
     """An `exact` answer goes on past an end token. With `reuse`, a cached prefix is not computed.
 
-    The server times the request. Streaming each token here would take CPU time from it.
+    The server times the request. Streaming each token here would take CPU time from it. Its clock misses a wait
+    behind other requests, so among those the first token has all the time that decode did not take.
     """
-    sampler = job.sampler
+    sampler, start = job.sampler, time.perf_counter()
     reply = server.post(
         "/completion",
         {
@@ -54,14 +57,22 @@ def ask(
             "seed": seed % _RANDOM_SEED,
         },
     )
-    timings = reply["timings"]
+    timings, whole_ms = reply["timings"], 1e3 * (time.perf_counter() - start)
+    first_token_ms = timings["prompt_ms"] if job.concurrency == 1 else whole_ms - timings["predicted_ms"]
     return Answer(
         tokens=len(reply["tokens"]),
         output_ids=reply["tokens"],
         prompt_tokens=len(prompt),
         reused_tokens=len(prompt) - timings["prompt_n"],
-        first_token_s=timings["prompt_ms"] / 1e3,
+        first_token_s=first_token_ms / 1e3,
         decode_s=timings["predicted_ms"] / 1e3,
         drafted=timings.get("draft_n", 0),
         accepted=timings.get("draft_n_accepted", 0),
+    )
+
+
+def ask_together(server: Server, job: Job, prompts: list[list[int]], length: int) -> dict[str, float]:
+    """Has all the prompts answered at once, and returns the metrics."""
+    return metrics_from(
+        *all_at_once(lambda index: ask(server, job, prompts[index], job.seeds[0], length, exact=True), len(prompts))
     )

@@ -1,6 +1,7 @@
 """Finds llama.cpp's best flags by trying them, once for each build, model, machine and settings."""
 
 import hashlib
+import itertools
 import json
 import shlex
 import time
@@ -15,7 +16,7 @@ from strata.platform.paths import cached
 from strata.runner.arm.job import Job
 from strata.runner.llamacpp.build import Build
 from strata.runner.llamacpp.flags import BATCH, CACHE, Flags, batch_sizes, words
-from strata.runner.llamacpp.server import Server, ask
+from strata.runner.llamacpp.server import Server, ask, ask_together
 from strata.runner.method.gpu_readings import used_mib
 from strata.runner.method.stops import counting_stops
 from strata.runner.server.answers import Answer, metrics_from
@@ -75,7 +76,7 @@ def fastest(build: Build, job: Job, common: Flags, candidates: list[Flags], file
     path = cached(f"llamacpp-v{FORMAT}/{hashlib.sha256(key.encode()).hexdigest()[:24]}.json", try_all)
     trials = [Trial(**fields) for fields in json.loads(path.read_text())]
     best, measure = _best(trials), "the prompt" if job.is_prompt_only else "the turns" if job.turns else "decode"
-    flags = dict(best.flags)
+    flags, measure = dict(best.flags), f"{job.concurrency} streams" if job.concurrency > 1 else measure
     if best.spare_mib is not None and CACHE in flags:
         flags[CACHE] = str(max(0, int(flags[CACHE] or 0) + best.spare_mib))
     return flags, f"The fastest at {measure} of: {'; '.join(map(str, trials))}."
@@ -115,6 +116,8 @@ def _trial(build: Build, job: Job, common: Flags, flags: Flags) -> Trial:
 def _speed(server: Server, job: Job) -> float:
     prompts = sorted(job.prompts.values(), key=len, reverse=True)
     most = 1 if job.is_prompt_only else max(2, min(_TOKENS, job.plan.max_context - len(prompts[0])))
+    if job.concurrency > 1:
+        return _speed_of_streams(server, job, most)
     if job.turns and not job.is_prompt_only:
         return _speed_at_turns(server, job, prompts[len(prompts) // 2], most)
     ask(server, job, prompts[0], 0, min(most, _FIRST_TOKENS), exact=True)
@@ -123,6 +126,14 @@ def _speed(server: Server, job: Job) -> float:
         # Another prompt each time, or an expert cache would hold just what comes next.
         answers.append(ask(server, job, prompts[(len(answers) + 1) % len(prompts)], 0, most, exact=True))
     return metrics_from(answers)["prompt_tok_s" if job.is_prompt_only else "decode_tok_s"]
+
+
+def _speed_of_streams(server: Server, job: Job, most: int) -> float:
+    """Returns the total of a full batch, after a shorter one with other prompts, if the workload has that many."""
+    prompts = itertools.cycle(job.prompts.values())
+    for length in (min(most, _FIRST_TOKENS), most):
+        metrics = ask_together(server, job, list(itertools.islice(prompts, job.concurrency)), length)
+    return metrics["total_tok_s"]
 
 
 def _speed_at_turns(server: Server, job: Job, prompt: list[int], most: int) -> float:

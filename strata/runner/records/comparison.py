@@ -61,7 +61,7 @@ def unequal_work(sweep: Sweep, results: list[Result]) -> list[str]:
     """Warns of other counts of tokens, where a server has tokenised the prompts or the whole time is judged."""
     warnings = []
     for arm in sweep.arms:
-        baseline, timed_whole = sweep.baseline_of(arm), sweep.metric == "workload_s"
+        baseline, timed_whole = sweep.baseline_of(arm), sweep.metric in ("workload_s", "total_tok_s")
         has_server = any(job.server for each in (arm, baseline) if (job := sweep.jobs.get(each.name)))
         for key in ["prompt_tokens"] * (has_server or timed_whole) + ["decode_tokens"] * timed_whole:
             own, theirs = (_median(finished(results, each.name).values(), key) for each in (arm, baseline))

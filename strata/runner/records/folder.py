@@ -57,11 +57,15 @@ class Sweep:
         """Returns the metric that the verdicts are on."""
         if self.compare.metric != "auto":
             return self.compare.metric
-        return "workload_s" if self.has_turns else "decode_tok_s"
+        return "workload_s" if self.has_turns else "total_tok_s" if self.has_streams else "decode_tok_s"
 
     @property
     def has_turns(self) -> bool:
         return any(job.turns for job in self.jobs.values())
+
+    @property
+    def has_streams(self) -> bool:
+        return any(job.concurrency > 1 for job in self.jobs.values())
 
     def baseline_of(self, arm: Arm) -> Arm:
         return next(other for other in self.arms if other.within == arm.within)

@@ -55,7 +55,8 @@ def token_time(arm: ArmFindings) -> dict[str, float]:
     metrics = arm.metrics
     if not metrics.get("decode_tok_s"):
         return {}
-    whole = 1e3 / metrics["decode_tok_s"]
+    # The streams of a batch share the time of its passes.
+    whole = 1e3 / metrics["total_tok_s" if arm.job and arm.job.concurrency > 1 else "decode_tok_s"]
     if "host_pool_ms_per_token" not in metrics:
         return {PARTS[-1]: whole}
     computing, waiting, pool, gpu, placing = (

@@ -1,11 +1,10 @@
 """Turns a server's answers into the outcome that strata's own engine would give."""
 
 import itertools
-import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from strata.runner.arm.answers import outcome_of, request_record, show, title
+from strata.runner.arm.answers import outcome_of, overall_metrics, request_record, show, title
 from strata.runner.arm.job import Job
 
 
@@ -31,7 +30,9 @@ class Answer:
         return max(self.tokens - 1, 0)
 
 
-def outcome_from(job: Job, answers: list[Answer], more_metrics: dict[str, float]) -> dict[str, Any]:
+def outcome_from(
+    job: Job, answers: list[Answer], together_s: float | None, more_metrics: dict[str, float]
+) -> dict[str, Any]:
     records = []
     for (name, seed), answer in zip(job.requests, answers, strict=True):
         show(f"{title(job, name, seed)}{answer.text}\n\n")
@@ -42,10 +43,11 @@ def outcome_from(job: Job, answers: list[Answer], more_metrics: dict[str, float]
         for end, record in zip(ends, records, strict=True)
         if "decode_tok_s" in record["metrics"]
     ]
-    return outcome_of(records, timeline) | {"metrics": metrics_from(answers) | more_metrics}
+    return outcome_of(records, timeline) | {"metrics": metrics_from(answers, together_s) | more_metrics}
 
 
-def metrics_from(answers: list[Answer]) -> dict[str, float]:
+def metrics_from(answers: list[Answer], together_s: float | None = None) -> dict[str, float]:
+    """`together_s` is the time of requests that overlapped."""
     split = [answer for answer in answers if answer.is_split]
     counted = [answer for answer in split if answer.prompt_tokens]
     told = [answer for answer in answers if answer.prompt_tokens and answer.reused_tokens is not None]
@@ -63,8 +65,6 @@ def metrics_from(answers: list[Answer]) -> dict[str, float]:
         metrics.pop("decode_tok_s", None)
     if all(answer.prompt_tokens for answer in answers):
         metrics["prompt_tokens"] = sum(answer.prompt_tokens or 0 for answer in answers)
-    return metrics | {
-        "first_token_ms": 1e3 * statistics.median(answer.first_token_s for answer in answers),
-        "workload_s": sum(answer.first_token_s + answer.decode_s for answer in answers),
-        "decode_tokens": sum(answer.decode_tokens for answer in answers),
-    }
+    workload_s = together_s or sum(answer.first_token_s + answer.decode_s for answer in answers)
+    metrics |= overall_metrics([a.first_token_s for a in answers], sum(a.tokens for a in answers), workload_s)
+    return metrics | {"decode_tokens": sum(answer.decode_tokens for answer in answers)}

@@ -7,11 +7,13 @@ import secrets
 import shlex
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from strata.errors import StrataError
+from strata.runner.arm.in_flight import all_at_once, keep_in_flight
 from strata.runner.arm.job import Job, ServerJob, open_pack
 from strata.runner.method.stops import warning_of_stops
 from strata.runner.server.answers import outcome_from
@@ -41,13 +43,17 @@ def run_job(job: Job) -> dict[str, Any]:
             hint = f" Set {KEY_VARIABLE} to its key." * (error.status in _NO_KEY)
             raise StrataError(f"{error}{hint}") from error
         load_s = time.perf_counter() - start - warm_up.answer.decode_s
-        streams = [_ask(endpoint, base, job, index, standard | extras) for index in range(len(job.requests))]
+        fields = standard | extras
+        if job.concurrency > 1 and job.warmup_tokens:
+            all_at_once(lambda _: ask(endpoint, base, _warm_up_body(job) | fields), job.concurrency)
+        streams, together_s = keep_in_flight(partial(_ask, endpoint, base, job, fields), job.follows, job.concurrency)
         memory = endpoint.process.memory() if endpoint.process else {}
     for warning in _departures(job, job.server, streams):
         _log.warning(warning)
     decisions = {"server": shlex.join(job.server.command) or job.server.url, "model": endpoint.quote(model)}
     metrics = {"load_s": load_s, **memory} if endpoint.process else {}
-    return outcome_from(job, [each.answer for each in streams], {**metrics, **stops}) | {"decisions": decisions}
+    answers = [each.answer for each in streams]
+    return outcome_from(job, answers, together_s, {**metrics, **stops}) | {"decisions": decisions}
 
 
 def _reach(job: Job, server: ServerJob) -> tuple[Endpoint, str]:
@@ -100,17 +106,8 @@ def _extra_fields(job: Job) -> dict[str, Any]:
 def _warm_up(
     endpoint: Endpoint, base: str, job: Job, standard: dict[str, Any], extras: dict[str, Any]
 ) -> tuple[Streamed, dict[str, Any]]:
-    """A server may load its model only now. No measured request begins as this one does, so none gains from it.
-
-    Also returns the extra fields that the server takes.
-    """
-    assert job.server
-    first = next(iter(job.server.bodies.values())).get("prompt")
-    body = standard | {"max_tokens": max(job.warmup_tokens, 1)}
-    if first is None:
-        body["messages"] = [{"role": "user", "content": "Count to a hundred."}]
-    else:
-        body["prompt"] = first[-1:] if isinstance(first, list) else "1, 2, 3,"
+    """A server may load its model only now. Also returns the extra fields that the server takes."""
+    body = standard | _warm_up_body(job)
     try:
         return ask(endpoint, base, body | extras), extras
     except RefusedError as error:
@@ -121,7 +118,16 @@ def _warm_up(
     return streamed, {}
 
 
-def _ask(endpoint: Endpoint, base: str, job: Job, index: int, fields: dict[str, Any]) -> Streamed:
+def _warm_up_body(job: Job) -> dict[str, Any]:
+    """No measured request begins as this one does, so none gains from it."""
+    assert job.server
+    body: dict[str, Any] = {"max_tokens": max(job.warmup_tokens, 1)}
+    if (first := next(iter(job.server.bodies.values())).get("prompt")) is None:
+        return body | {"messages": [{"role": "user", "content": "Count to a hundred."}]}
+    return body | {"prompt": first[-1:] if isinstance(first, list) else "1, 2, 3,"}
+
+
+def _ask(endpoint: Endpoint, base: str, job: Job, fields: dict[str, Any], index: int) -> Streamed:
     assert job.server
     name, seed = job.requests[index]
     own = {"max_tokens": job.length_of(index), "seed": seed % (2**31 - 1)}

@@ -38,6 +38,7 @@ class ServerProcess:
         """Its output goes to standard error, unless it is `quiet`."""
         self._name, self._quiet = name, quiet
         self._secrets, self._log = secrets_in(environment), deque[str](maxlen=50)
+        self._status, self._status_lock = "", threading.Lock()  # Every stream in flight asks for it, and it comes once.
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", "-S", str(_KEEPER), *command],
             stdin=subprocess.PIPE,
@@ -74,9 +75,11 @@ class ServerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._keeper.wait(timeout=2)
         how = "stopped answering"
-        if self.has_ended and (status := self._keeper.stdout.read()):
+        with self._status_lock:
+            self._status += self._keeper.stdout.read() if self.has_ended else ""
+        if self._status:
             self._reader.join(timeout=1)
-            code = int(status)
+            code = int(self._status)
             how = (
                 f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
             )

@@ -93,11 +93,11 @@ class _Search:
         self._kept, self._notes, self.is_complete = dict[str, Choice](), list[str](), True
         size = first_size(work := work_of(trials.job))
         _log.info(f"Tuning, 1 of 3: running the planner's choice on {self._words(size)}.")
-        self._latest = trials.run([()], 1, size, f"trace={trials.has_experts}")
+        self._latest = trials.run([()], 1, size, f"trace={trials.has_experts}", "workload.concurrency=1")
         if not self._latest.arms[0].finished:
             raise StrataError(f"tune needs a first run that finishes. {self._latest.results[-1].error}")
         first = self._latest.arms[0].finished[0]
-        self._metrics, self._pace = first.metrics, Pace.of(work, size, first)
+        self._metrics, self._pace = first.metrics, Pace.of(work, size, first, trials.job.concurrency)
 
     def screen(self) -> list[_Candidate]:
         """Tries each change alone. Returns those that seem to gain, the best first."""

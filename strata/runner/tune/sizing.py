@@ -42,9 +42,10 @@ class Pace:
     start_s: float  # A process takes so long beside its requests.
     prompt_token_s: float
     answer_token_s: float
+    concurrency: int = 1  # No cut leaves fewer requests. Their times are added up, which errs on the safe side.
 
     @staticmethod
-    def of(work: list[Work], size: Size, result: Result) -> "Pace":
+    def of(work: list[Work], size: Size, result: Result, concurrency: int = 1) -> "Pace":
         """It is per token asked for, so it allows for several seeds and for answers that end early."""
         ran, whole_s = work[: size.requests], result.metrics["workload_s"]
         prompts_s = sum(request["metrics"]["first_token_ms"] for request in result.requests) / 1e3
@@ -53,6 +54,7 @@ class Pace:
             result.ended - result.started - whole_s,
             prompts_s / sum(each.computed for each in ran),
             (whole_s - prompts_s) / sum(min(each.answer, size.tokens) for each in ran),
+            concurrency,
         )
 
     def seconds(self, size: Size) -> float:
@@ -62,10 +64,12 @@ class Pace:
         """Drops the last requests before it cuts an answer, which would shift the weight towards the prompts."""
         longest = max(each.answer for each in self.work)
         room_s = max(seconds - self.start_s, self.start_s / 2)  # Cutting more would spoil the measure, and save little.
-        if requests := int(np.searchsorted(self._running_s(longest), room_s, "right")):
+        fewest = self.work[: self.concurrency]
+        if (requests := int(np.searchsorted(self._running_s(longest), room_s, "right"))) >= len(fewest):
             return Size(requests, longest)
-        tokens = (room_s - self.work[0].computed * self.prompt_token_s) / max(self.answer_token_s, 1e-9)
-        return Size(1, min(longest, max(FEWEST_TOKENS, int(tokens))))
+        answers_s = room_s - sum(each.computed for each in fewest) * self.prompt_token_s
+        tokens = answers_s / len(fewest) / max(self.answer_token_s, 1e-9)
+        return Size(len(fewest), min(longest, max(FEWEST_TOKENS, int(tokens))))
 
     def _running_s(self, tokens: int) -> np.ndarray:
         return np.cumsum([a * self.prompt_token_s + min(b, tokens) * self.answer_token_s for a, b in self.work])

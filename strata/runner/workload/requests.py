@@ -51,6 +51,7 @@ class Request:
     ids: list[int] | None = None
     tools: list[Any] | None = None  # With them, the messages are rendered as a server would.
     is_turn: bool = False  # It belongs to a conversation, and so does a workload with one of these.
+    follows: str | None = None  # Its messages begin with those of the request of that name.
     reply_tokens: int | None = None
     template: dict[str, Any] = field(default_factory=dict)  # It has a turn's TEMPLATE_KEYS.
 
@@ -201,7 +202,7 @@ def _as_turn(request: Request, fields: dict[str, Any], earlier: dict[str, Reques
     if not (before.messages and request.messages):
         raise ValueError("only messages can follow messages. Give text and ids in full")
     messages, tools = before.messages + request.messages, request.tools or before.tools
-    return replace(request, messages=messages, tools=tools, template=before.template | template)
+    return replace(request, messages=messages, tools=tools, template=before.template | template, follows=before.name)
 
 
 def _check_size(value: Any) -> int:
