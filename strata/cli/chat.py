@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 from strata.errors import StrataError, whole_number
-from strata.platform.terminal import as_unicode, config_parser, output_is_lost, read_arguments, run_command
+from strata.platform.terminal import as_unicode, config_parser, importing, output_is_lost, read_arguments, run_command
 
 _log = logging.getLogger("strata.cli.chat")  # Under `python -m`, __name__ is no part of strata's log.
 _MOST_PIPED, _IDLE_S = 64 << 20, 2
@@ -37,14 +37,14 @@ def main() -> None:
 
 
 def _chat(arguments: argparse.Namespace) -> int:
-    # These are imported here so that --help answers at once.
-    from strata.chat.request import Message
-    from strata.chat.responder import Responder
-    from strata.cli.chat_display import cut_note, show_plain, speed_line
-    from strata.cli.chat_session import Session, chat_request
-    from strata.config.compose import compose_request
-    from strata.config.serving import everyday, with_everyday_defaults
-    from strata.engine.opening import open_engine
+    with importing():  # These are imported here so that --help answers at once.
+        from strata.chat.request import Message
+        from strata.chat.responder import Responder
+        from strata.cli.chat_display import cut_note, show_plain, speed_line
+        from strata.cli.chat_session import Session, chat_request
+        from strata.config.compose import compose_request
+        from strata.config.serving import everyday, with_everyday_defaults
+        from strata.engine.opening import open_engine
 
     request = compose_request(arguments.overrides, False, arguments.config_dir)
     if arguments.cfg:
@@ -57,7 +57,7 @@ def _chat(arguments: argparse.Namespace) -> int:
     prompt, system = None if is_interactive else _whole_prompt(arguments.prompt), as_unicode(arguments.system)
 
     logging.getLogger("strata.chat").setLevel(logging.WARNING)  # A server's notes on its cache would break the lines.
-    with open_engine(config) as engine:
+    with open_engine(config, chats=True) as engine:
         responder, context = Responder(engine, defaults), engine.plan.max_context
         if prompt is None:
             Session(responder, system, arguments.think).run()

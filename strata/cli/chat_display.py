@@ -10,47 +10,20 @@ from itertools import groupby
 from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.text import Text as Row
-from rich.theme import Theme
 
 from strata.chat.events import Answer, Event, Finish, Reading, Reasoning, Text, Usage, gather
 from strata.chat.responder import Reply
-from strata.cli.chat_markdown import MarkdownStream, rows_of
+from strata.cli.chat_screen import Screen, rows_of
 from strata.platform.terminal import escape_controls, output_is_lost
 
 _PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
 _REST = 30  # Drawing holds up the engine's Python, so a pause is this many times as long as the drawing before it.
 _LONG_PROMPT = 256  # Fewer new tokens get no bar.
-_THEME = Theme({"markdown.code": "cyan"})  # rich's own has a black background, also on a light terminal.
-
-
-class Screen:
-    """Rows that are done scroll away. The open ones below them are overwritten, from the first that has changed."""
-
-    def __init__(self, stderr: bool = False) -> None:
-        self.console, self._open = Console(stderr=stderr, theme=_THEME, highlight=False), list[str]()
-
-    def draw(self, done: list[Row], open_rows: list[Row]) -> None:
-        can_redraw = self.console.file.isatty() and not self.console.is_dumb_terminal
-        within_reach = open_rows[-max(self.console.height - 2, 1) :] if can_redraw else []
-        old, new = self._open, [self._styled(row) for row in done + within_reach]
-        same = next((at for at, row in enumerate(old) if new[at : at + 1] != [row]), len(old))
-        if stale := len(old) - same:  # Nothing is erased before it is rewritten, so nothing flickers.
-            output = f"\x1b[{stale}A" + "".join(f"{row}\x1b[K\n" for row in new[same:]) + "\x1b[J"
-        else:
-            output = "".join(f"{row}\n" for row in new[same:])
-        self.console.file.write(output)
-        self._open = new[len(done) :]
-
-    def note(self, text: str, style: str = "dim") -> None:
-        self.draw(rows_of(self.console, Row(escape_controls(text), style)), [])
-
-    def _styled(self, row: Row) -> str:
-        with self.console.capture() as capture:
-            self.console.print(row, end="", soft_wrap=True)
-        return capture.get()
 
 
 def show_rendered(reply: Reply, screen: Screen, is_stopped: Callable[[], bool]) -> Answer:
+    from strata.cli.chat_markdown import MarkdownStream  # It is slow to import, and a plain answer has no use for it.
+
     seen, stream, kind = list[Event](), MarkdownStream(screen.console), None
 
     def styled(rows: list[Row]) -> list[Row]:

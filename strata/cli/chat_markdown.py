@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import Markdown, TableElement
 from rich.rule import Rule
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from strata.cli.chat_screen import rows_of
 from strata.platform.terminal import escape_controls
 
 _LONGEST_LINE, _MOST_HELD = 2000, 50  # Past so many characters or lines, what is redrawn is cut short.
@@ -100,17 +101,6 @@ class MarkdownStream:
 
     def _rule(self, title: str = "") -> list[Text]:
         return rows_of(self._console, Rule(Text(title, "dim") if title else "", style="dim", align="left"))
-
-
-def rows_of(console: Console, renderable: RenderableType, indent: int = 0) -> list[Text]:
-    """No row reaches the last column, where terminals differ in where they leave the cursor."""
-    lines = console.render_lines(
-        renderable, console.options.update_width(max(console.width - 1 - indent, 2)), pad=False
-    )
-    rows = [Text.assemble(*((segment.text, segment.style or "") for segment in line)) for line in lines]
-    for row in rows:
-        row.rstrip()
-    return rows
 
 
 class _FoldingTable(TableElement):

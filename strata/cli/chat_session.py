@@ -6,8 +6,8 @@ from typing import get_args
 
 from strata.chat.request import ChatRequest, Effort, Message, PromptTooLongError
 from strata.chat.responder import Responder
-from strata.cli.chat_display import Screen, cut_note, show_rendered, speed_line
-from strata.cli.chat_editor import open_editor
+from strata.cli.chat_display import cut_note, show_rendered, speed_line
+from strata.cli.chat_screen import Screen
 from strata.errors import StrataError, one_of
 from strata.platform.keyboard import without_echo
 
@@ -40,6 +40,8 @@ class Session:
 
     def run(self) -> None:
         """Ctrl-C never ends it, even between two answers. SIGTERM and a hang-up do."""
+        from strata.cli.chat_editor import open_editor  # It is slow to import, and one answer has no use for it.
+
         read = open_editor(re.findall(r"^/\w+", _HELP, re.M))
         signal.signal(signal.SIGINT, self._stop)
         while True:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from strata.errors import StrataError
-from strata.platform.terminal import config_parser, read_arguments, run_command
+from strata.platform.terminal import config_parser, importing, read_arguments, run_command
 
 if TYPE_CHECKING:
     from strata.config.compose import SweepRequest
@@ -57,10 +57,11 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _serve_http(request: "SweepRequest", port: int) -> None:
-    from strata.chat.responder import Responder
-    from strata.config.serving import everyday
-    from strata.engine.opening import open_engine
-    from strata.serve.server import HttpServer
+    with importing():
+        from strata.chat.responder import Responder
+        from strata.config.serving import everyday
+        from strata.engine.opening import open_engine
+        from strata.serve.server import HttpServer
 
     config, defaults = everyday(request)
     key = os.environ.pop("STRATA_API_KEY", "").strip()  # No child process needs it.

@@ -13,6 +13,7 @@ from strata.pack.profile import Profile
 from strata.pack.synthetic.script import is_synthetic, stored_profile
 from strata.planner.plan import ModelFacts, Plan
 from strata.platform.paths import cached
+from strata.platform.progress import in_progress
 from strata.tiers.budget import Budget
 
 _log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def calibrate(pack: Pack, model: Model, threads: int) -> Profile:
     ids = [id for passage in passages for id in pack.tokenizer.encode_prompt(passage + "\n\n")[:_PASSAGE_TOKENS]] or [0]
     _log.info(f"Calibrating the expert profile: one pass of {len(ids)} tokens over the model's file.")
     plan = Plan("cpu", threads, supported_simd()[0], ram=Budget(0, "slots"), max_context=len(ids), chunk=len(ids))
-    with Engine(plan, ModelFacts(pack, model, np.arange(layout.layers * layout.experts))) as engine:
+    facts = ModelFacts(pack, model, np.arange(layout.layers * layout.experts))
+    with in_progress("Calibrating"), Engine(plan, facts) as engine:
         routed = engine.call(lambda scheduler: scheduler.executor.prefill(scheduler.sequence, ids).routed)
     return Profile(np.array([np.bincount(layer.ravel(), minlength=layout.experts) for layer in routed]))

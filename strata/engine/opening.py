@@ -1,6 +1,7 @@
 """Turns a config into a running engine. Every front end comes this way."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from strata.engine.calibration import profile_path
@@ -17,6 +18,7 @@ from strata.planner.machine import Machine
 from strata.planner.plan import ModelFacts, Plan
 from strata.planner.planner import check_machine, propose
 from strata.platform.paths import user_path
+from strata.platform.progress import in_progress
 from strata.policies.optimal import Optimal
 from strata.policies.placement import Static
 from strata.policies.specs import Spec, make_policy, spec_of
@@ -25,8 +27,11 @@ from strata.policies.speculation import Mtp
 _log = logging.getLogger(__name__)
 
 
-def open_engine(config: EngineConfig | Plan, pack: Pack | None = None) -> Engine:
-    """Plans for this machine and logs the plan, unless it is given one that was made before, and perhaps its pack."""
+def open_engine(config: EngineConfig | Plan, pack: Pack | None = None, chats: bool = False) -> Engine:
+    """Plans for this machine and logs the plan, unless it is given one that was made before, and perhaps its pack.
+
+    For a caller that `chats`, the tokenizer and the template are made ready while the weights load.
+    """
     if isinstance(config, Plan):
         model = model_of(pack := pack or Pack(Path(config.model_path)))
         return Engine(config, _facts(pack, model, Path(config.profile_path), head_for(config.speculation, pack, model)))
@@ -37,7 +42,10 @@ def open_engine(config: EngineConfig | Plan, pack: Pack | None = None) -> Engine
         _log.warning("The model is synthetic, so its text means nothing.")
     for warning in proposal.warnings:
         _log.warning(warning)
-    return Engine(proposal.plan, facts, proposal.explanation)
+    with in_progress("Loading the model"), ThreadPoolExecutor(1) as beside:
+        if chats:  # If this fails, so does the first request, which then says why.
+            beside.submit(facts.pack.tokenizer.encode_chat, [{"role": "user", "content": "Hello"}])
+        return Engine(proposal.plan, facts, proposal.explanation)
 
 
 def read_model(config: EngineConfig, machine: Machine) -> ModelFacts:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.pack.formats import Format
+from strata.platform.progress import in_progress
 
 _ALIGNMENT = 32
 _PIECES_IN_FLIGHT = 16
@@ -66,7 +67,9 @@ def append_tensors(path: Path, tensors: Sequence[Planned], description: str) -> 
     from rich.console import Console
     from rich.progress import track
 
-    with path.open("ab") as file, ThreadPoolExecutor(1) as writer:
+    size = path.stat().st_size + sum(tensor.nbytes for tensor in tensors)
+    reporting = in_progress(description, lambda: path.stat().st_size / size, has_bar=True)
+    with reporting, path.open("ab") as file, ThreadPoolExecutor(1) as writer:
         flushed = 0
 
         def write(piece: NDArray[np.uint8]) -> None:

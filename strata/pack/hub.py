@@ -19,6 +19,7 @@ from strata.pack.proxies import proxy_advice
 from strata.pack.receipts import Receipt
 from strata.pack.split import part_paths
 from strata.platform.paths import DISK_FULL, cache_dir, replacing, require_room
+from strata.platform.progress import in_progress
 
 # The library reads its variable when it is imported, which may have been before this.
 constants.HF_HUB_DISABLE_TELEMETRY |= "HF_HUB_DISABLE_TELEMETRY" not in os.environ
@@ -76,7 +77,7 @@ def fetch_gguf(repo: str, name: str) -> Path:
         with explaining(f"Cannot download hf://{repo}/{part}"):
             _fetch_blob(repo, part)
     # This links the blobs into a snapshot. The first part fixes the revision, so that no two are mixed.
-    with explaining(f"Cannot download hf://{repo}/{name}"):
+    with explaining(f"Cannot download hf://{repo}/{name}"), in_progress(f"Downloading {name}", has_bar=True):
         link = hub.hf_hub_download(repo, first)
         for part in others:
             hub.hf_hub_download(repo, part, revision=_snapshot_of(link, first).name)
@@ -199,13 +200,15 @@ def _fetch_blob(repo: str, name: str) -> None:
             if file.tell() < size:
                 url = hub.hf_hub_url(repo, name, revision=commit)
                 headers = utils.build_hf_headers()  # type: ignore[attr-defined]
-                file_download.http_get(
-                    url, file, resume_size=file.tell(), expected_size=size, headers=headers, displayed_filename=name
-                )
+                with in_progress(f"Downloading {name}", lambda: os.fstat(file.fileno()).st_size / size, has_bar=True):
+                    file_download.http_get(
+                        url, file, resume_size=file.tell(), expected_size=size, headers=headers, displayed_filename=name
+                    )
             file.flush()
-            os.fsync(file.fileno())
-            file.seek(0)
-            intact = hashlib.file_digest(file, "sha256").hexdigest() == sha256
+            with in_progress(f"Checking {name}"):
+                os.fsync(file.fileno())
+                file.seek(0)
+                intact = hashlib.file_digest(file, "sha256").hexdigest() == sha256
         if not intact:
             partial.unlink()
             raise StrataError(f"hf://{repo}/{name} arrived without the Hub's checksum, and was deleted. Run again.")

@@ -14,6 +14,7 @@ from typing import Any
 
 from strata.errors import StrataError
 from strata.platform.paths import cache_dir, cached
+from strata.platform.progress import in_progress
 
 _INSTALL = "Install gcc with the C library's headers (on Debian and Ubuntu: build-essential), or set CC."
 
@@ -32,9 +33,12 @@ def load_c(name: str, sources: Sequence[Path], flags: Sequence[str], holds_gil: 
     for source in sources:
         key.update(source.read_bytes())
     units = [str(source) for source in sources if source.suffix == ".c"]
-    path = cached(
-        f"kernels/{name}-{key.hexdigest()[:24]}.so", lambda to: _run([*command, *units, "-o", str(to), "-lm"])
-    )
+
+    def build(target: Path) -> None:
+        with in_progress("Compiling the CPU kernels, which happens once"):
+            _run([*command, *units, "-o", str(target), "-lm"])
+
+    path = cached(f"kernels/{name}-{key.hexdigest()[:24]}.so", build)
     try:
         return (ctypes.PyDLL if holds_gil else ctypes.CDLL)(str(path))
     except OSError as error:

@@ -100,6 +100,17 @@ def run_command(command: Callable[[], int]) -> NoReturn:
         sys.exit(escape_controls(traceback.format_exc().rstrip()))
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Modules stay for good, so the garbage collector need walk them neither while they load nor later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def output_is_lost() -> bool:
     """Says whether the reader of standard output has gone, as `head` does."""
     return 1 in _Outlet.lost

@@ -10,7 +10,7 @@ from strata.engine import opening
 from tests.chat.scripted import ScriptedEngine
 
 
-def open_engine(config):
+def open_engine(config, chats):
     engine = ScriptedEngine(**json.loads(os.environ["SCRIPT"]))
     atexit.register(lambda: Path(os.environ["PROMPTS"]).write_text(json.dumps(engine.prompts)))
     return engine

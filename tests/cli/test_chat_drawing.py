@@ -13,8 +13,9 @@ from rich.console import Console
 from strata.chat.request import TextRequest
 from strata.chat.responder import Responder
 from strata.cli import chat_markdown
-from strata.cli.chat_display import Screen, show_rendered
+from strata.cli.chat_display import show_rendered
 from strata.cli.chat_markdown import MarkdownStream
+from strata.cli.chat_screen import Screen
 from tests.chat.scripted import ScriptedEngine
 
 WIDTH, HEIGHT = 40, 8
