@@ -138,7 +138,7 @@ def default_keys() -> dict[str, Any]:
 
 def with_later_keys(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns an arm's config as an earlier release stored it, with what that release did for the keys it lacked."""
-    defaults = default_keys() | {"lookahead": spec_of(Never), "speculation": spec_of(Plain)}
+    defaults = default_keys() | {"lookahead": spec_of(Never), "speculation": spec_of(Plain), "parallel": "1"}
     return {
         key: default | stored[key] if isinstance(default, dict) and key in stored else stored.get(key, default)
         for key, default in defaults.items()

@@ -103,7 +103,8 @@ def test_streams_on_strata_give_the_answers_and_counts_of_one(job_of, tmp_path, 
     together = child.run_job(streams, tmp_path)
     assert together["answer_hash"] == alone["answer_hash"] and capfd.readouterr().out == shown
     assert overlapped(together) and not streams.warnings
-    assert all(together["metrics"][key] == alone["metrics"][key] for key in ("decode_tokens", "ram_hit_rate"))
+    assert all(together["metrics"][key] == alone["metrics"][key] for key in ("decode_tokens", "prompt_tokens"))
+    assert together["metrics"]["tokens_per_window"] > 1.5 > alone["metrics"]["tokens_per_window"]
 
 
 @needs_llamacpp
@@ -117,7 +118,7 @@ def test_llamacpp_gets_a_slot_for_each_stream(job_of, tmp_path, monkeypatch, cap
 
 @pytest.mark.parametrize(("concurrency", "context"), [(1, 1024), (2, 1024), (8, 4096)])
 def test_each_slot_of_llamacpp_holds_the_longest_request(concurrency, context):
-    job = replace(job_for(plan=Plan(max_context=1024), concurrency=concurrency), prompts={"a": [1], "b": [1] * 300})
+    job = replace(job_for(plan=Plan(max_context=1024, parallel=concurrency)), prompts={"a": [1], "b": [1] * 300})
     assert common_flags(NEW, job).items() >= {"--parallel": str(concurrency), "--ctx-size": str(context)}.items()
 
 
@@ -142,6 +143,13 @@ def test_a_turn_waits_for_the_one_it_follows(job_of):
     job = job_of(f"workload.requests={turns}", "workload.concurrency=3")
     assert job.follows == [None, None, 0]
     assert job.warnings == ["workload.concurrency=3 is never reached: only 2 can be in flight."]
+
+
+def test_the_streams_get_slots_and_room_unless_the_user_has_set_them(job_of):
+    streams = ["workload.concurrency=3", "workload.prompt_tokens=3000"]
+    free, held = job_of(*streams), job_of(*streams, "parallel=2", "kv.max_context=4096")
+    assert (free.plan.parallel, free.plan.max_context, held.plan.parallel, held.plan.max_context) == (3, 10240, 2, 4096)
+    assert [any("may make requests wait" in each for each in job.warnings) for job in (free, held)] == [False, True]
 
 
 def test_streams_of_equal_tokens_are_warned_about(job_of):

@@ -20,9 +20,9 @@ _NOT_IN_A_REPLAY = (
     *("device", "threads", "prefill.chunk", "kv.dtype", "lookahead.device", "speculation"),
     *("memory.cap", "memory.ram_total", "memory.vram_total", "memory.vram_reserve"),
     *("workload.path", "workload.prompt_tokens", "workload.max_tokens", "workload.concurrency"),
-    "sampling.temperature",
+    *("sampling.temperature", "parallel"),
 )
-_NOT_IN_A_SERVER = ("device", "threads", "simd", "tier", "lookahead", "speculation", "trace", "premise")
+_NOT_IN_A_SERVER = ("device", "threads", "parallel", "simd", "tier", "lookahead", "speculation", "trace", "premise")
 # These values ask for nothing, as the defaults do: in any key of a policy, and in three other keys.
 _NEUTRAL_IN_A_POLICY = (None, 0, "auto", spec_of(Auto)["_target_"], spec_of(Plain)["_target_"])
 _NEUTRAL = {"STRATA_RAM_ADAPT": "0", "memory.vram_cache": "0", "STRATA_PIN_GUARD": "auto"}

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from strata.engine.sampling import Sampler
 from strata.errors import StrataError, one_of, whole_number
-from strata.planner.config import MAX_CONTEXT, EngineConfig, read_config, read_size
+from strata.planner.config import MAX_CONTEXT, MAX_PARALLEL, EngineConfig, read_config, read_size
 from strata.planner.plan import Plan
 from strata.platform.paths import user_path
 from strata.policies.lookahead import Never
@@ -19,7 +19,7 @@ from strata.runner.server.job import read_server, words_of
 from strata.runner.workload.entries import MAX_REQUESTS
 from strata.runner.workload.requests import Request, read_requests
 
-_MOST_STREAMS = 256  # Each is a thread of the measuring process, and a slot of llama.cpp, which has no more.
+_MOST_STREAMS = 256  # Each is a thread of the measuring process.
 
 
 class Options(NamedTuple):
@@ -27,7 +27,7 @@ class Options(NamedTuple):
     job: Job  # It has only the fields that need no model.
     requests: list[Request]
     cap: int | Literal["auto"] | None
-    fits_context: bool = False  # The context grows to hold the longest turn.
+    fits_context: bool = False  # The context grows to hold the longest turn, and all streams.
 
 
 def read_options(config: dict[str, Any], own_keys: Collection[str] = ()) -> Options:
@@ -45,12 +45,14 @@ def read_options(config: dict[str, Any], own_keys: Collection[str] = ()) -> Opti
     engine = read_config(config, prompt_cache)
     if not engine.max_context:
         raise StrataError("kv.max_context=auto is for chat and serving. A measurement needs a number of tokens.")
+    if not engine.parallel and (job.concurrency > 1 or job.llamacpp_bin):
+        engine = replace(engine, parallel=min(job.concurrency, MAX_PARALLEL))
     if job.llamacpp_bin:
         engine = _for_llamacpp(engine)
     # The kernel kills a process that outgrows its cap. llama.cpp maps its experts, so its budget may be larger.
     if isinstance(cap, int) and not (job.llamacpp_bin and engine.ram):
         engine = replace(engine, ram_total=min(cap, engine.ram_total or cap))
-    return Options(engine, job, requests, cap, bool(job.turns) and "kv.max_context" not in own_keys)
+    return Options(engine, job, requests, cap, "kv.max_context" not in own_keys)
 
 
 def _with_turns(job: Job, requests: list[Request], given: set[str]) -> Job:

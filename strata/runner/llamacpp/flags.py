@@ -38,7 +38,7 @@ def common_flags(build: Build, job: Job) -> Flags:
         "--ctx-size": str(_context(job)),
         "--batch-size": str(max(batch, 2048)),
         BATCH: str(batch),
-        "--parallel": str(job.concurrency),
+        "--parallel": str(plan.parallel),
     }
     if plan.device != "cuda":
         flags |= {"--device": "none", "--gpu-layers": "0"}
@@ -60,7 +60,7 @@ def _context(job: Job) -> int:
     """Each slot gets an equal part of the context, which must hold the longest request."""
     longest = max((len(ids) + max(job.tokens_of(name), job.warmup_tokens) for name, ids in job.prompts.items()))
     per_slot = -(-(longest + 1) // _CONTEXT_STEP) * _CONTEXT_STEP
-    return max(job.plan.max_context, job.concurrency * per_slot) if job.concurrency > 1 else job.plan.max_context
+    return max(job.plan.max_context, job.plan.parallel * per_slot) if job.plan.parallel > 1 else job.plan.max_context
 
 
 def batch_sizes(job: Job) -> list[int]:

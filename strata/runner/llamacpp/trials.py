@@ -70,6 +70,7 @@ def fastest(build: Build, job: Job, common: Flags, candidates: list[Flags], file
         job.vram_total,
         job.vram_reserve,
     ]
+    work += [job.concurrency] * (job.concurrency > 1)
     work += [_prompt_per_answer(job)] if job.turns else []
     program = [build.version, str(build.program), build.program.stat().st_mtime_ns]
     key = json.dumps([program, job.model_stamp, machine, work, common, candidates])
