@@ -78,7 +78,7 @@ class _Checks:
     def __init__(self, config: EngineConfig, facts: ModelFacts, machine: Machine) -> None:
         self.facts, self._machine, self.probe, self.plans = facts, machine, probe_for(facts.pack), list[Plan]()
         context = (len(self.probe.prompt) + self.probe.answer_tokens) // _CONTEXT_STEP * _CONTEXT_STEP + _CONTEXT_STEP
-        self._config = replace(config, max_context=context, prompt_cache=False)
+        self._config = replace(config, max_context=context, prompt_cache=False, archive_dir=None)
         self.other = "reference" if config.device == "reference" else "GPU"  # The former takes a GPU's place.
         self._on_cpu = replace(self._config, device="cpu", vram=None, vram_cache=None, pcie_share=None)
         with self._open("Running the model on the CPU.", self._on_cpu) as engine:

@@ -14,6 +14,10 @@ from strata.planner.budgets import PARKED_CHECKPOINTS, checkpoints_kept
 _MAX_PARKED = 64  # Every request is compared with each.
 
 
+class LostError(Exception):
+    """A part of a conversation on disk is gone, or damaged."""
+
+
 @dataclass(eq=False)
 class Conversation:
     tokens: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
@@ -22,6 +26,13 @@ class Conversation:
     anchors: Sequence[int] = ()
     settled: int = 0  # A prompt that repeats this many tokens is a later turn, and takes its place.
     last_used: int = 0
+
+    def span(self, index: int) -> Cells:
+        return self.spans[index]
+
+    def read_checkpoint(self, position: int) -> Checkpoints:
+        """Returns the one at that position, if it is on disk and so not among `checkpoints`."""
+        return {}
 
     def shared_with(self, prompt: NDArray[np.int32]) -> int:
         length = min(len(self.tokens), len(prompt))

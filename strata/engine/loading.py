@@ -1,11 +1,14 @@
 """Carries out a plan: loads the model onto its device, fills the tiers, and sets the policies to work."""
 
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from strata.backends.cpu import CpuBackend
 from strata.backends.memory import Memory
 from strata.backends.ops import Backend, DecodeOptions
 from strata.backends.shapes import can_rewind
+from strata.engine.archive import Archive, identity_of
+from strata.engine.archive_files import ArchiveFiles
 from strata.engine.executor import Executor
 from strata.engine.fill import open_cache, pin_ram, start_fill
 from strata.engine.prompt_cache import PromptCache
@@ -33,6 +36,7 @@ def load(plan: Plan, facts: ModelFacts, resources: ExitStack) -> tuple[Scheduler
     model, ranking = facts.model, facts.ranking
     lookahead, speculation = make_policy("lookahead", plan.lookahead), make_policy("speculation", plan.speculation)
     resources.callback(facts.pack.close)
+    archive_files = ArchiveFiles(Path(plan.archive_dir), plan.archive_bytes) if plan.archive_dir else None
     store, backend = open_device(model.experts, plan, resources)
     with thread_pool(_DENSE_READERS, "dense-loader") as readers, store.memory.placing_on(readers):
         weights, rows = Weights(model, backend), min(plan.chunk, plan.max_context)
@@ -55,7 +59,9 @@ def load(plan: Plan, facts: ModelFacts, resources: ExitStack) -> tuple[Scheduler
     store.loader.finish()
     store.copy_all(cache_fill)
 
-    cache = PromptCache(plan, executor.states, executor.pool, can_rewind(weights.shapes), facts.pack.tokenizer.end_ids)
+    states, rewinds = executor.states, can_rewind(weights.shapes)
+    archive = Archive(archive_files, identity_of(plan, facts), states, rewinds) if archive_files else None
+    cache = PromptCache(plan, states, executor.pool, rewinds, facts.pack.tokenizer.end_ids, archive)
     where = "on a host thread" if on_host_thread else "on the GPU" if plan.device == "cuda" else "within the pass"
     decisions = {
         "tier": type(tiering.placement).__name__.lower(),

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from strata.backends.limits import KV_BLOCK, KV_SPAN
 from strata.backends.ops import StatePool
+from strata.engine.archive import Archive
 from strata.engine.blocks import BlockPool, blocks_for
 from strata.engine.checkpoints import Checkpoints, Saved, thinned
-from strata.engine.conversations import Conversation, ConversationStore
+from strata.engine.conversations import Conversation, ConversationStore, LostError
 from strata.engine.request import Request
 from strata.engine.sequence import Sequence
 from strata.engine.slot import Slot
@@ -43,9 +44,18 @@ class Match(NamedTuple):
 
 
 class PromptCache:
-    def __init__(self, plan: Plan, states: StatePool, pool: BlockPool, rewinds: bool, end_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        states: StatePool,
+        pool: BlockPool,
+        rewinds: bool,
+        end_ids: Collection[int],
+        archive: Archive | None = None,
+    ) -> None:
         """A model `rewinds` if its state is all KV cells. If the plan has no prompt cache, nothing is remembered."""
         self._plan, self._states, self._pool, self._rewinds, self._end_ids = plan, states, pool, rewinds, end_ids
+        self._archive = archive
         self.store = ConversationStore(states, plan.parked_bytes)
         self.slots = [Slot(Sequence(index)) for index in range(states.slots)]
         self._clock = 1  # It counts the requests, and is ahead of every conversation's last use.
@@ -62,6 +72,9 @@ class PromptCache:
             return max((at for at in each.checkpoints if at <= shared[each]), default=0)
 
         start = start_in(source := max(shared, key=start_in))
+        if self._archive and (recalled := self._archive.improve(tokens, source, start)):
+            source, start = recalled
+            shared[source] = source.shared_with(tokens)
         donor = source if source in holders else max(holders, key=shared.__getitem__)
         # An MTP head writes the cell before `start` again.
         table, intact = self._pool.tables[holders[donor].index], max(min(start, shared[donor]) - 1, 0)
@@ -102,7 +115,11 @@ class PromptCache:
             borrowed = self._pool.borrowed_by(slot.index)
             in_the_way = [each for each in self._idle() if self._pool.held_by([each.index]).intersection(borrowed)]
             self.evict(next(iter(in_the_way or self._holding())), match)
-        self._load(slot, match, positions, restores=not (is_in_place or self._rewinds))
+        try:
+            self._load(slot, match, positions, restores=not (is_in_place or self._rewinds))
+        except LostError:  # The archive will not offer that part again.
+            self.evict(slot, parks=False)
+            return self.resume(self.match(match.prompt), request, positions)
         keeps = request.keep_state and self._plan.prompt_cache
         slot.follow(request, keeps, max(shared.values()), self._rewinds, self._end_ids)
         slot.live.last_used, self._clock = self._clock, self._clock + 1
@@ -128,6 +145,8 @@ class PromptCache:
     def finish(self, slot: Slot) -> None:
         """The slot's request has ended, in whatever way."""
         slot.is_busy = False
+        if self._archive and slot.reusable is None:
+            self._archive.save(slot.update(), slot.index, slot.is_current)
 
     def suspend(self, slot: Slot) -> None:
         """Parks a running conversation, whose place only its own continuation may take."""
@@ -172,15 +191,16 @@ class PromptCache:
     def _load(self, slot: Slot, match: Match, positions: int, restores: bool) -> None:
         """Puts the source's first tokens in an empty slot. If a copy fails, the slot still counts as empty."""
         source, start = match.source, match.start
+        checkpoints = match.checkpoints | source.read_checkpoint(start)
         self._pool.fork(slot.index, match.blocks, match.copied)
         self._pool.reserve(slot.index, positions)
         if match.copied is None:
             for index in range(len(match.blocks) * KV_BLOCK // KV_SPAN, -(-start // KV_SPAN)):
-                self._states.write_span(slot.index, index, start, source.spans[index])
+                self._states.write_span(slot.index, index, start, source.span(index))
         if start and restores:
-            self._states.restore(slot.index, match.checkpoints[start].state)
+            self._states.restore(slot.index, checkpoints[start].state)
         slot.live.spans = source.spans[: max(start - 1, 0) // KV_SPAN]
-        slot.live.checkpoints = match.checkpoints
+        slot.live.checkpoints = checkpoints
         slot.sequence.tokens += source.tokens[:start].tolist()
 
     def _most_checkpoints(self) -> int:

@@ -52,6 +52,8 @@ class EngineConfig:
     kv: KvOptions = field(default_factory=KvOptions)
     chunk: int | None = None
     prompt_cache: bool = False
+    archive_dir: Path | None = None  # Conversations outlive the process there.
+    archive_bytes: int = 16 << 30
     tail_skip: Budget = Budget(0, "slots")  # It is a rank, or a share of the ranks.
     tier: Spec | None = None
     adapt_async: bool | None = None
@@ -98,6 +100,8 @@ def read_config(keys: dict[str, Any], prompt_cache: bool = False) -> EngineConfi
         ),
         chunk=_unless(AUTO, keys["prefill"]["chunk"], lambda count: whole_number("prefill.chunk", count, 1, 1 << 15)),
         prompt_cache=one_of("prompt_cache", prompt_cache, (False, True)),
+        archive_dir=_unless(None, keys["conversations"]["dir"] or None, lambda path: user_path(str(path))),
+        archive_bytes=parse_bytes(str(keys["conversations"]["size"]), "conversations.size"),
         tail_skip=_tail_skip(str(keys["STRATA_ROUTE_TAIL_SKIP"])),
         tier=_tier(tier, keys["STRATA_RAM_ADAPT"]),
         adapt_async=_unless(AUTO, one_of("tier.adapt_async", adapt_async, (AUTO, False, True)), bool),

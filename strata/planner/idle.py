@@ -21,7 +21,7 @@ from strata.policies.speculation import Plain
 Idle = Iterator[tuple[object, str, str]]  # Each says whether a setting is idle, names it, and says why.
 _NO_GPU, _SWITCHED_OFF = "it needs the cuda device", "STRATA_LOOKAHEAD=0 turns prediction off"
 _DENSE = "a dense model has no experts to place"
-_OF_ANY_MODEL = "kv.", "speculation", "memory.vram_reserve", "memory.vram_total"
+_OF_ANY_MODEL = "kv.", "conversations.", "speculation", "memory.vram_reserve", "memory.vram_total"
 
 
 def idle_settings(
@@ -104,6 +104,10 @@ def _model(config: EngineConfig, plan: Plan, facts: ModelFacts, gpu: Gpu | None,
     yield not gpu and config.vram_reserve != EngineConfig.vram_reserve, "memory.vram_reserve", _NO_GPU
     yield config.vram_total and not gpu, "memory.vram_total", _NO_GPU
     yield gpu and gpu.total_bytes < (config.vram_total or 0), "memory.vram_total", "the card is smaller"
+    why = "device=reference keeps nothing on disk" if plan.prompt_cache else "the prompt cache is off"
+    yield config.archive_dir and not plan.archive_dir, "conversations.dir", why
+    is_sized = config.archive_bytes != EngineConfig.archive_bytes
+    yield is_sized and not config.archive_dir, "conversations.size", "conversations.dir is not set"
     if plan.kv.resident:
         yield not has_sparse_attention(facts.model.network), "kv.resident", "this model has no sparse-attention layer"
         yield plan.kv.resident >= plan.max_context, "kv.resident", "it holds all of kv.max_context"

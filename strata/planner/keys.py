@@ -47,6 +47,12 @@ class PrefillKeys:
 
 
 @dataclass
+class ConversationKeys:
+    dir: str | None = None
+    size: str = "16GiB"
+
+
+@dataclass
 class EngineKeys:
     pack: PackKeys = field(default_factory=PackKeys)
     tier: Any = None  # Each of these three is a file of its group under conf/.
@@ -59,6 +65,7 @@ class EngineKeys:
     memory: MemoryKeys = field(default_factory=MemoryKeys)
     kv: KvKeys = field(default_factory=KvKeys)
     prefill: PrefillKeys = field(default_factory=PrefillKeys)
+    conversations: ConversationKeys = field(default_factory=ConversationKeys)
     STRATA_RAM_ADAPT: int | None = _variable("STRATA_RAM_ADAPT")
     STRATA_ROUTE_TAIL_SKIP: Any = _variable("STRATA_ROUTE_TAIL_SKIP", 0)
     STRATA_LOOKAHEAD: int | None = _variable("STRATA_LOOKAHEAD")

@@ -49,6 +49,8 @@ class Plan:
     short_from: int | None = None  # and from this position on.
     prompt_cache: bool = False
     parked_bytes: int = 0  # Idle conversations may take this much RAM.
+    archive_dir: str = ""  # If it is set, conversations are kept there too, in up to `archive_bytes`.
+    archive_bytes: int = 0
     skip_rank: int = 0
     tier: Spec = field(default_factory=lambda: spec_of(Static))
     adapt_async: bool = False

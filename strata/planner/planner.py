@@ -122,6 +122,8 @@ def first_plan(config: EngineConfig, device: str, top_k: int) -> Plan:
         kv=config.kv,
         parallel=config.parallel or 1,
         prompt_cache=config.prompt_cache,
+        archive_dir=str(config.archive_dir or "") if config.prompt_cache and device != "reference" else "",
+        archive_bytes=config.archive_bytes,
         skip_rank=rank if rank < top_k else 0,
         adapt_async=is_free if config.adapt_async is None else config.adapt_async,
         lookahead=config.lookahead,

@@ -207,6 +207,7 @@ def test_bad_values_are_named(job_of, overrides, message):
         ["lookahead=always", "STRATA_LOOKAHEAD=0"],
         ["lookahead=preload"],
         ["kv.resident=64"],
+        ["conversations.dir=kept", "workload.prompt_cache=true"],
         ["speculation.window=3"],
     ],
     ids=" ".join,

@@ -42,6 +42,9 @@ def idle_keys(config: dict[str, Any], job: Job, requests: int) -> list[str]:
         idle |= dict.fromkeys(() if job.plan.vram_cache else _OF_THE_CACHE, "these budgets leave no VRAM cache")
     else:
         idle["engine.trace"] = "only engine=replay plays it"
+    idle |= dict.fromkeys(
+        ["conversations.dir", "conversations.size"], "a measurement must not gain from an earlier one"
+    )
     if requests * len(job.seeds) == 1:
         idle["workload.prompt_cache"] = "there is only one request"
     if not job.sampler.temperature:

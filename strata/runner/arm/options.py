@@ -42,7 +42,7 @@ def read_options(config: dict[str, Any], own_keys: Collection[str] = ()) -> Opti
         job = replace(job, server=server, plan=Plan(prompt_cache=prompt_cache), premise=None, trace=False)
         job = replace(job, memory_cap=cap if isinstance(cap, int) and server.command else None)
         return Options(EngineConfig(), job, requests, cap)
-    engine = read_config(config, prompt_cache)
+    engine = replace(read_config(config, prompt_cache), archive_dir=None, archive_bytes=EngineConfig.archive_bytes)
     if not engine.max_context:
         raise StrataError("kv.max_context=auto is for chat and serving. A measurement needs a number of tokens.")
     if not engine.parallel and (job.concurrency > 1 or job.llamacpp_bin):

@@ -11,7 +11,7 @@ from strata.config.overrides import escaped
 from strata.config.schema import default_keys
 from strata.pack.source import found_from
 from strata.planner.keys import EngineKeys
-from strata.platform.paths import replacing, shipped
+from strata.platform.paths import replacing, shipped, user_path
 from strata.policies.specs import POLICY_GROUPS
 
 _OF_A_RUN = {"pack": "save_profile", "memory": "cap"}  # Only strata-run can use these keys of the engine.
@@ -56,6 +56,7 @@ def _for_use(config: dict[str, Any]) -> dict[str, Any]:
     for name, group in config.items():
         if isinstance(group, dict):
             paths = {key: found_from(None, text) for key in _PATHS if isinstance(text := group.get(key), str) and text}
+            paths |= {"dir": str(user_path(group["dir"]))} if name == "conversations" and group["dir"] else {}
             config[name] = {key: value for key, value in (group | paths).items() if key != _OF_A_RUN.get(name)}
     return config
 
