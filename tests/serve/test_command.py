@@ -36,7 +36,7 @@ def started(*arguments, stdin=subprocess.DEVNULL, **environment):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_it_serves_with_everyday_defaults_and_ends_cleanly_with_requests_in_flight(number, tmp_path):
     arguments = model_file("hermes"), "port=0", "sampling.temperature=0", f"record={tmp_path}/day.jsonl"
-    with started(*arguments, STRATA_API_KEY=KEY) as process, ExitStack() as resources:
+    with started(*arguments, "parallel=1", STRATA_API_KEY=KEY) as process, ExitStack() as resources:
         log = ""
         while not (url := re.search(r"http://127\.0\.0\.1:(\d+)", log)):
             log += process.stderr.readline()
