@@ -45,6 +45,10 @@ def speculating(path, policy, settings=ONE_THREAD, end_ids=()):
     return open_engine(path, settings, "30%", "60%", speculation=policy, end_ids=end_ids)
 
 
+# An MTP head multiplies each stream as a row, so on a GPU even a short chunk's cells may round as a prompt's do.
+DRAFT_ROUNDING = {"reference": 0, "cpu": 0, "cuda": 1e-2}
+
+
 @dataclass(frozen=True)
 class Witness(Sampler):
     """Notes a digest of the logits behind each pick. A token alone would hide most damage to the state."""

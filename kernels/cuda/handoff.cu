@@ -51,17 +51,23 @@ INLINE int acquire(const volatile int32_t *flag) {
 
 constexpr int64_t SHORT_WAIT_NS = 1000000;
 
-// Waits for the host's answer and copies its rows into y. After one time-out, no layer waits for long.
-KERNEL collect(Experts s, MoeArgs moe) {
+// One thread waits for the host's answer, since reads of the flag slow the copies on the link.
+// After one time-out, no layer waits for long.
+KERNEL await_host(MoeArgs moe) {
     await_inputs();
-    if (!moe.task_counts[COUNT_CALLED]) return;
-    // Every read here is a round trip over a busy link, so a short wait reads nothing but the answer.
-    for (int64_t start = now_ns(); threadIdx.x == 0 && acquire(&moe.bell->answered) != moe.call;) {
+    for (int64_t start = now_ns(); moe.task_counts[COUNT_CALLED] && acquire(&moe.bell->answered) != moe.call;) {
+#ifdef NAP
+        __nanosleep(NAP);
+#endif
         int64_t waited = now_ns() - start;
         if (waited > moe.timeout_ns) moe.bell->timed_out = 1;
         if (waited > SHORT_WAIT_NS && moe.bell->timed_out) break;
     }
-    __syncthreads();
+}
+
+// Copies the host's rows into y.
+KERNEL collect(Experts s, MoeArgs moe) {
+    await_inputs();
     int quads = s.parts[DOWN].rows / 4;
     for (int64_t pair = blockIdx.x; pair < s.tokens * s.top_k; pair += gridDim.x)
         if (is_for_host(s.served[pair]))

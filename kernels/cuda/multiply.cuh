@@ -9,10 +9,10 @@
 // The grids must be declared before this.
 #include "../arithmetic.h"
 
-constexpr int TEAMS = WARPS / TEAM, MEMBERS = TEAM * WARP, STEPS = (COLS / LANE + MEMBERS - 1) / MEMBERS, MOST_ROUNDS = 8;
+constexpr int TEAMS = WARPS / TEAM, MEMBERS = TEAM * WARP, STEPS = (COLS / LANE + MEMBERS - 1) / MEMBERS;
 template <int N> constexpr int POWER_OF_TWO = 2 * POWER_OF_TWO<(N + 1) / 2>;
 template <> constexpr int POWER_OF_TWO<1> = 1;
-constexpr int RESULTS = POWER_OF_TWO<ROWS * TILE>;
+constexpr int RESULTS = POWER_OF_TWO<ROWS * TILE>, MOST_ROUNDS = RESULTS > 16 ? 12 : 24;
 static_assert(RESULTS <= WARP, "each lane keeps one result");
 
 INLINE unsigned member_id() { return threadIdx.x % MEMBERS; }
@@ -103,9 +103,12 @@ INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int roun
         for (int i = 0; i < ROWS * STEPS; i++) w[i % ROWS][i / ROWS] = Own::weights(row(round, i % ROWS), i / ROWS);
     };
 
-    // A kernel that has started early has its first weights in registers, and the others on their way, before its inputs exist.
-    constexpr int LINE = 128, LINES = (ROW_BYTES + LINE - 1) / LINE;
-    for (int i = member_id(); AHEAD && i < rounds * ROWS * LINES; i += MEMBERS) prefetch(row(i / (ROWS * LINES), i / LINES % ROWS) + i % LINES * LINE);
+    // The next rounds' weights are on their way to the L2 cache. More of them would overflow a small GPU's.
+    auto fetch = [&](int round) {
+        constexpr int LINE = 128, LINES = (ROW_BYTES + LINE - 1) / LINE;
+        for (int i = member_id(); round < rounds && i < ROWS * LINES; i += MEMBERS) prefetch(row(round, i / LINES) + i % LINES * LINE);
+    };
+    for (int round = 1; round <= AHEAD; round++) fetch(round);
     prepare_formats<WEIGHTS>();
     load(0);
     await_inputs();
@@ -120,6 +123,7 @@ INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int roun
         for (int i = 0; i < TILE * ROWS; i++)
 #pragma unroll
             for (int step = 0; step < STEPS; step++) sums[i] = Own::add(w[i % ROWS][step], inputs[i / ROWS][step], sums[i]);
+        if (AHEAD) fetch(round + 1 + AHEAD);
         if (round + 1 < rounds) load(round + 1);
         float sum = warp_sums(sums);
         if (lane_id() % (WARP / RESULTS) == 0) products.shares[round * WARPS + warp_id()][lane_id() / (WARP / RESULTS)] = sum;

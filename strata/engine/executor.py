@@ -1,6 +1,7 @@
 """Runs passes on a backend: a sequence's prompt chunk, or decode windows of several. Each shape is recorded once."""
 
 import time
+from copy import deepcopy
 from functools import cache, lru_cache
 
 from strata.backends.limits import MAX_WINDOW, PROMPT_TOKENS
@@ -52,7 +53,7 @@ class Executor:
         """Appends one chunk. Returns the logits that follow it."""
         self.tiering.finish()
         view = self._run(self._usual.get(len(tokens)) or self._chunk_of(len(tokens)), [(sequence, tokens)])
-        output = view._replace(values=view.values.copy(), routed=view.routed.copy())  # A commit may run another pass.
+        output = deepcopy(view)  # A commit may run another pass.
         self.tiering.after_chunk(output.routed)
         self.commit(sequence, len(tokens))
         return output

@@ -1,5 +1,7 @@
 """The two kinds of pass that jobs get: a chunk of one prompt, and a decode pass with a window of each sequence."""
 
+from copy import deepcopy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,25 +20,21 @@ class Passes:
     def __init__(self, executor: Executor, speculator: Speculator, skips_tail: bool) -> None:
         self._executor, self._speculator = executor, speculator
         self._scored_width = 1 if skips_tail else MAX_WINDOW  # What tail skip leaves out depends on the whole window.
-        self._output: Output | None = None  # This is the last decode pass's, and `_rows` has its logits by token.
+        self._output: Output | None = None  # This is the last pass's, and `_rows` has its logits by token.
         self._rows: list[NDArray[np.float32]] = []
 
     def read(self, job: Job, width: int) -> tuple[NDArray[np.float32], list[Score]]:
         """Appends the job's next chunk. Returns the logits that follow it, and any scores of the prompt."""
-        (tokens, is_scored), executor, sequence = (
-            job.next_chunk(width, self._scored_width),
-            self._executor,
-            job.slot.sequence,
-        )
+        tokens, is_scored = job.next_chunk(width, self._scored_width)
+        executor, sequence = self._executor, job.slot.sequence
         if not is_scored:
-            return executor.prefill(sequence, tokens).values[0], []
-        # It is read as decoding would, so that tail skip shows in the scores.
-        rows, request = self._rows_of(executor.window(sequence, tokens)), job.request
+            return self._rows_of(executor.prefill(sequence, tokens))[0], []
+        # It is read as decoding would, so that tail skip shows in the scores. A commit may run another pass.
+        rows, request = self._rows_of(deepcopy(executor.window(sequence, tokens))), job.request
         following = request.prompt[sequence.position + 1 : sequence.position + 1 + len(tokens)]
         scores = [score(row, token, request.top_scores or 0) for row, token in zip(rows, following, strict=False)]
-        last = np.array(rows[-1])  # A commit may run another pass.
         executor.commit(sequence, len(tokens))
-        return last, scores
+        return rows[-1], scores
 
     def decode(self, rooms: dict[Job, int]) -> dict[Job, Outcome]:
         """Drafts a window of at most so many tokens for each job, verifies all in one pass, and commits."""

@@ -19,7 +19,7 @@ from strata.errors import StrataError
 from strata.policies.speculation import Lookup
 from tests.chat.scripted import model_file
 from tests.converted import tiny
-from tests.decoding import EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
+from tests.decoding import DRAFT_ROUNDING, EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
 from tests.engine.test_prompt_cache import Noting
 from tests.models import loaded, open_engine, random_ids, tiny_model, tokens_of
 from tests.serve.live import HI, Live
@@ -47,7 +47,7 @@ def test_each_turn_in_a_new_engine_gives_the_bits_and_drafts_of_a_cold_one(tmp_p
                 assert answer(engine, prompt, 6, 1.0, anchors=[len(system), len(prompt) - 1]) == expected
                 assert engine.reused == reused
             said = (getattr(each, "said", []) for each in (cold_policy, policy))
-            np.testing.assert_allclose(*said, rtol=0, atol=1e-4 if device.device == "cuda" else 0)
+            np.testing.assert_allclose(*said, rtol=0, atol=DRAFT_ROUNDING[device.device])
             return prompt + expected[0]
 
         first = ask(system + random_ids(25, 200, 1), 0)

@@ -25,7 +25,7 @@ from strata.policies.lookahead import Always
 from strata.policies.speculation import Lookup, Mtp, Plain, Speculation
 from tests import converted
 from tests.command import wait_until
-from tests.decoding import ONE_THREAD, Witness, files_of
+from tests.decoding import DRAFT_ROUNDING, ONE_THREAD, Witness, files_of
 from tests.engine.test_file_faults import unreadable
 from tests.models import CUDA, loaded, needs_gpu, open_engine, random_ids, tokens_of
 
@@ -199,7 +199,7 @@ def test_the_mtp_head_drafts_for_each_sequence_as_it_does_alone(tmp_path_factory
         assert min(offered) >= 5 and sum(offered) == engine.counters()["drafts_offered"]
     assert said[0].keys() == said[1].keys()
     for tokens, drafts in said[0].items():
-        np.testing.assert_allclose(said[1][tokens], drafts, rtol=0, atol=1e-4 * bool(choices))
+        np.testing.assert_allclose(said[1][tokens], drafts, rtol=0, atol=DRAFT_ROUNDING["cuda" if choices else "cpu"])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from strata.engine.request import Request
 from strata.engine.sampling import Sampler
 from strata.policies.speculation import Lookup, Mtp, Plain
 from strata.runner.arm.prompt_bar import prompt_bar
-from tests.decoding import EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
+from tests.decoding import DRAFT_ROUNDING, EVERY_MODEL, ONE_THREAD, WITH_HEADS, answer, files_of, speculating
 from tests.models import random_ids
 
 END = 200
@@ -46,7 +46,7 @@ def test_the_usual_cases_hit_and_change_no_bit(tmp_path_factory, name, device):
             expected = answer(plain, prompt, 6, 1.0)
             assert answer(cached, prompt, 6, 1.0) == expected
             said = (getattr(policy, "said", []) for policy in policies)
-            np.testing.assert_allclose(*said, rtol=0, atol=1e-4 if device.device == "cuda" else 0)
+            np.testing.assert_allclose(*said, rtol=0, atol=DRAFT_ROUNDING[device.device])
             assert (plain.reused, min(cached.reused, least)) == (0, least)
             assert cached.reused < len(prompt)
             return expected[0]
@@ -83,7 +83,7 @@ def test_conversations_that_take_turns_compute_only_their_new_tokens(tmp_path_fa
                 expected = answer(plain, talk, 5, 1.0)
                 assert answer(cached, talk, 5, 1.0, anchors=[len(system), len(talk) - 3]) == expected
                 said = (getattr(policy, "said", []) for policy in policies)
-                np.testing.assert_allclose(*said, rtol=0, atol=1e-4 if device.device == "cuda" else 0)
+                np.testing.assert_allclose(*said, rtol=0, atol=DRAFT_ROUNDING[device.device])
                 assert cached.reused == known[index]
                 known[index] = len(talk) + 4
                 talk += expected[0] + random_ids(9, END, turn)
@@ -105,7 +105,7 @@ def test_on_a_gpu_a_cached_answer_stays_near_the_cold_one(tmp_path_factory, name
             divergences.append(np.exp(cold) @ (cold - warm))
             talk += [*cached.generate(talk, 16, Sampler(1.0), turn), *random_ids(12, END, turn)]
     print(f"{name}: mean KL {np.mean(divergences):.2g}, most {max(divergences):.2g}")
-    assert np.mean(divergences) < 1e-3
+    assert np.mean(divergences) < 3e-3  # Rounding the inputs to int8 costs a random model about 1e-3.
 
 
 def first_logprobs(engine, prompt):

@@ -73,12 +73,10 @@ class CudaBackend(RecordingBackend):
         last: list[Work] = [partial(copy, values, ops.output.address, ops.output.nbytes)]
         if any(isinstance(step, Experts) and step.is_tiered for step in ops.steps):
             last.append(partial(copy, routing, ops.routing.address, ops.routing.nbytes))
-        if decode:
-            grid = blocks(ops.output.width, SUMMARY_BLOCK), ops.output.rows
-            summary = self._mapped.take(size := 8 * grid[0] * grid[1])
-            summarise = Launch(ROWS, "summarise", grid, WARP, (ops.output.address, ops.output.width, summary))
-            last.insert(0, Kernel(summarise))
-            output = output._replace(summary=bytes_at(summary, size).view(np.float32).reshape(grid[1], 2, -1))
+        grid = blocks(ops.output.width, SUMMARY_BLOCK), ops.output.rows
+        summary = self._mapped.take(size := 8 * grid[0] * grid[1])
+        last.insert(0, Kernel(Launch(ROWS, "summarise", grid, WARP, (ops.output.address, ops.output.width, summary))))
+        output = output._replace(summary=bytes_at(summary, size).view(np.float32).reshape(grid[1], 2, -1))
         start = self._starter(ops.steps, rows, decode, feeder, last)
 
         def run(*segments: Segment) -> Output:

@@ -80,7 +80,7 @@ def expert_launches(step: Experts, moe: MoeArgs, route: Route | None) -> ExpertL
         launches.gathered_down.append(down)
     if moe.bell:
         launches.call_host.append(Launch(HANDOFF, "call_host", (1,), _movers(step), (step, moe)))
-        launches.collect.append(collect_launch(step, moe))
+        launches.collect.extend(collect_launches(step, moe))
     if step.ahead.scores and step.ahead.cache.slot_count and (step.policy.foresight_budget or step.policy.preloads):
         kernel = "foresight" if step.policy.foresight_budget else "preload"
         launches.prefetch.append(Launch(PREFETCH, kernel, (1,), threads, (step, moe)))
@@ -88,8 +88,12 @@ def expert_launches(step: Experts, moe: MoeArgs, route: Route | None) -> ExpertL
     return launches
 
 
-def collect_launch(step: Experts, moe: MoeArgs) -> Launch:
-    return Launch(HANDOFF, "collect", (min(step.tokens * step.top_k, _COLLECT_BLOCKS),), _movers(step), (step, moe))
+def collect_launches(step: Experts, moe: MoeArgs) -> list[Launch]:
+    grid = (min(step.tokens * step.top_k, _COLLECT_BLOCKS),)
+    return [
+        Launch(HANDOFF, "await_host", (1,), 1, (moe,)),
+        Launch(HANDOFF, "collect", grid, _movers(step), (step, moe)),
+    ]
 
 
 def _movers(step: Experts) -> int:

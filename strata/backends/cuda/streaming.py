@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from strata.backends.cuda.compiler import Kernel
 from strata.backends.cuda.doorbell import Doorbell
-from strata.backends.cuda.experts import collect_launch, group_launch, listed_launches
+from strata.backends.cuda.experts import collect_launches, group_launch, listed_launches
 from strata.backends.cuda.memory import CudaMemory
 from strata.backends.cuda.ring import Ring, RingShape
 from strata.backends.cuda.structs import MoeArgs, Place
@@ -21,7 +21,7 @@ from strata.backends.workspace import Workspace
 from strata.platform.structs import dtype_of
 
 # The link fills about so much of the ring while a short chunk's dense layers run. Fewer pairs make a guess a waste.
-_AHEAD_SEGMENTS, _PAIRS_PER_GUESS = 2, 8
+_AHEAD_SEGMENTS, _PAIRS_PER_GUESS = 2, 16
 
 
 class StreamedPass:
@@ -120,8 +120,8 @@ class StreamedPass:
             for launch in listed_launches(step, moe, first, count):
                 Kernel(launch)()
             first += count
-        if waits and moe.bell:
-            Kernel(collect_launch(step, moe))()
+        for launch in collect_launches(step, moe) if waits and moe.bell else ():
+            Kernel(launch)()
 
 
 def likeliest_first(vram: NDArray[np.uint64], ram: NDArray[np.uint64]) -> NDArray[np.intp]:

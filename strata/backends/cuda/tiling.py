@@ -10,13 +10,13 @@ from strata.backends.steps import Matrix
 from strata.pack.formats import FORMATS
 
 WARP = 32
-_LANE, _MOST_ROUNDS = 16, 8  # These must match multiply.cuh.
-_DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 16, 20, 8
+_LANE, _MOST_ROUNDS = 16, 24  # These must match multiply.cuh.
+_DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 8, 20, 8
 _TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
-PER_SM = 1
+_RESIDENT_WARPS = 20  # A multiprocessor has registers for about this many, and for the next kernel's early start.
 _WIDE_TOKENS = 512  # From here on, a dense matrix's tiles are twice as large each way.
 _SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
-AHEAD = 1
+AHEAD = 2
 
 
 def suits_tensor_cores(tokens: int, matrices: Sequence[Matrix]) -> bool:
@@ -48,12 +48,12 @@ class Tiling(NamedTuple):
         steps = blocks(matrix.cols, _LANE * WARP * _LARGEST_TEAM)
         team = blocks(matrix.cols, _LANE * WARP * steps)
         held = steps * (2 if FORMATS[matrix.format].block == 1 else 1)
-        tile = 1 if tokens == 1 or held > 2 else _TILE_TOKENS // steps
+        tile = 1 if tokens == 1 or held > 2 else min(_TILE_TOKENS // steps, _TILE_TOKENS if tokens > 2 else 2)
         return Tiling(max(_HELD_ROWS // held, 1), tile, team * max(_DENSE_WARPS // team, 1), team, matrix.cols)
 
     def filling(self, multiprocessors: int, tokens: int, rows: tuple[int, ...]) -> "Tiling":
         """Sets the rounds so that the blocks run in as few waves as they can, since each prepares the inputs anew."""
-        return _filling(self, multiprocessors * PER_SM, self.tiles(tokens), rows)
+        return _filling(self, multiprocessors * max(_RESIDENT_WARPS // self.warps, 1), self.tiles(tokens), rows)
 
     @staticmethod
     def of_experts(tokens: int, cols: int, rows: int) -> "Tiling":
@@ -79,9 +79,12 @@ class Tiling(NamedTuple):
 
 
 @cache
-def _filling(tiling: Tiling, multiprocessors: int, tiles: int, rows: tuple[int, ...]) -> Tiling:
-    choices = (tiling._replace(rounds=rounds) for rounds in range(1, _MOST_ROUNDS + 1))
-    return min(choices, key=lambda each: blocks(sum(map(each.bands, rows)) * tiles, multiprocessors))
+def _filling(tiling: Tiling, wave: int, tiles: int, rows: tuple[int, ...]) -> Tiling:
+    choices = (
+        tiling._replace(rounds=rounds)
+        for rounds in range(1, _MOST_ROUNDS // blocks(tiling.team_rows * tiling.tokens, 16) + 1)
+    )
+    return min(choices, key=lambda each: blocks(sum(map(each.bands, rows)) * tiles, wave))
 
 
 NARROW_PROMPT = Tiling(16, 64, 4, tensor_cores=True)

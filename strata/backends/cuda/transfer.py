@@ -7,7 +7,7 @@ from strata.backends.limits import PROMPT_TOKENS
 
 _FEW_PAIRS = 8  # Tensor cores gain little on an expert with at most this many tokens.
 _MANY_PAIRS = 20  # With this many for each expert, nearly all are routed, and hardly any have few.
-_FURTHER_TOKEN = 0.4  # An expert's further tokens cost the CPU about this share of its first.
+_FURTHER_TOKEN = 0.25  # An expert's further tokens cost the CPU about this share of its first.
 
 
 def longest_shared(experts: int, top_k: int) -> int:
