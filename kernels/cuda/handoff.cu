@@ -56,9 +56,6 @@ constexpr int64_t SHORT_WAIT_NS = 1000000;
 KERNEL await_host(MoeArgs moe) {
     await_inputs();
     for (int64_t start = now_ns(); moe.task_counts[COUNT_CALLED] && acquire(&moe.bell->answered) != moe.call;) {
-#ifdef NAP
-        __nanosleep(NAP);
-#endif
         int64_t waited = now_ns() - start;
         if (waited > moe.timeout_ns) moe.bell->timed_out = 1;
         if (waited > SHORT_WAIT_NS && moe.bell->timed_out) break;

@@ -103,12 +103,12 @@ INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int roun
         for (int i = 0; i < ROWS * STEPS; i++) w[i % ROWS][i / ROWS] = Own::weights(row(round, i % ROWS), i / ROWS);
     };
 
-    // The next rounds' weights are on their way to the L2 cache. More of them would overflow a small GPU's.
+    // One round's weights are in registers, even before an early start's inputs exist, and the next one's go to the L2 cache.
     auto fetch = [&](int round) {
         constexpr int LINE = 128, LINES = (ROW_BYTES + LINE - 1) / LINE;
         for (int i = member_id(); round < rounds && i < ROWS * LINES; i += MEMBERS) prefetch(row(round, i / LINES) + i % LINES * LINE);
     };
-    for (int round = 1; round <= AHEAD; round++) fetch(round);
+    fetch(1);
     prepare_formats<WEIGHTS>();
     load(0);
     await_inputs();
@@ -123,7 +123,7 @@ INLINE void multiply(Products &products, const Matrix &m, RowOf row_of, int roun
         for (int i = 0; i < TILE * ROWS; i++)
 #pragma unroll
             for (int step = 0; step < STEPS; step++) sums[i] = Own::add(w[i % ROWS][step], inputs[i / ROWS][step], sums[i]);
-        if (AHEAD) fetch(round + 1 + AHEAD);
+        fetch(round + 2);
         if (round + 1 < rounds) load(round + 1);
         float sum = warp_sums(sums);
         if (lane_id() % (WARP / RESULTS) == 0) products.shares[round * WARPS + warp_id()][lane_id() / (WARP / RESULTS)] = sum;

@@ -44,9 +44,10 @@ class Executor:
         """Records widths that cover every kernel, so that no request waits for compiling and allocating."""
         if self.states.slots > 1:  # A narrower pass fits the buffers of a wider one.
             self._window_of(MAX_WINDOW, min(self.states.slots, MAX_WINDOW))
+            self._window_of(2, 2)
         for rows in range(widest, 0, -1):
             self._window_of(rows, 1)
-        widths = [1, 4, MAX_WINDOW, self._chunk, min(PROMPT_TOKENS - 1, self._chunk)]
+        widths = [1, 2, 4, MAX_WINDOW, self._chunk, min(PROMPT_TOKENS - 1, self._chunk)]
         self._usual = {rows: self._chunk_of.__wrapped__(rows) for rows in dict.fromkeys(widths)}
 
     def prefill(self, sequence: Sequence, tokens: list[int]) -> Output:

@@ -88,7 +88,8 @@ def open_device(layout: ExpertLayout, plan: Plan, resources: ExitStack) -> tuple
         from strata.backends.cuda.memory import CudaMemory
 
         store = open_store(memory := CudaMemory())
-        backend = CudaBackend(memory, store, plan.threads, plan.simd, plan.chunk)
+        share = plan.pcie_share if plan.prompt_pcie_share is None else plan.prompt_pcie_share
+        backend = CudaBackend(memory, store, plan.threads, plan.simd, plan.chunk, share)
     elif plan.device == "cpu":
         store = open_store(Memory())
         backend = CpuBackend(store.memory, store, plan.threads, plan.simd)

@@ -38,6 +38,7 @@ class Plan:
     ram: Budget = Budget(100, "%")
     vram_cache: float = 0.0  # This share of the VRAM budget is not locked.
     pcie_share: float = 0.0  # The GPU fetches this share of a window's misses in RAM.
+    prompt_pcie_share: float | None = None  # A prompt has no preloads on the link, so its share may be larger.
     file_io: str = "direct"
     pin_mode: str = "bulk"
     max_context: int = 8192

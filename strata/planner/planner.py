@@ -1,6 +1,5 @@
 """Chooses the device and the policies, has the memory shared out, and says why."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -8,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.backends.steps import Matrix
 from strata.backends.structs import Tier
 from strata.errors import StrataError
-from strata.pack.experts import ExpertLayout, ExpertSizes
+from strata.pack.experts import ExpertSizes
 from strata.planner.batching import with_batching
 from strata.planner.budgets import Budgets, share_memory
 from strata.planner.config import EngineConfig
 from strata.planner.idle import idle_settings
 from strata.planner.ledger import mib
+from strata.planner.link import pinned_share, with_balanced_shares
 from strata.planner.machine import Gpu, Machine
 from strata.planner.plan import ModelFacts, Plan
 from strata.policies.follow import Follow
@@ -67,7 +66,7 @@ def _propose_on(
     if not config.max_context:
         plan = replace(plan, max_context=_largest_context(config, plan, facts, machine, gpu, why))
     budgets = _share(config, plan, facts, machine, gpu, why)
-    if budgets.plan.vram_cache and _pinned_share(tier_bytes(layout, budgets.tiers, Tier.RAM), gpu) < 1:
+    if budgets.plan.vram_cache and pinned_share(tier_bytes(layout, budgets.tiers, Tier.RAM), gpu) < 1:
         why["experts"] = "this system pins too little RAM for a VRAM cache"
         budgets = _share(config, replace(plan, vram_cache=0.0), facts, machine, gpu, why)
 
@@ -80,7 +79,7 @@ def _propose_on(
     if config.pcie_share is not None and (plan.vram_cache or (gpu and in_ram)):
         plan = replace(plan, pcie_share=config.pcie_share)
     elif gpu and in_ram:
-        plan = replace(plan, pcie_share=_balanced_share(plan, layout, machine, gpu, _pinned_share(in_ram, gpu)))
+        plan = with_balanced_shares(plan, facts, machine, gpu, pinned_share(in_ram, gpu))
     elif plan.vram_cache:
         plan = replace(plan, pcie_share=0.5)  # There is no link to measure.
     explanation = explain(plan, layout, tiers, why, [f"{each.name:<12}{each}" for each in budgets.ledgers])
@@ -220,15 +219,3 @@ def _largest_context(
                 break
     why["context"] = "the model was trained on that many" if context >= trained else "kv.max_context changes it"
     return min(context, trained)
-
-
-def _pinned_share(in_ram: int, gpu: Gpu | None) -> float:
-    """Returns the share of those bytes that the system will pin."""
-    return 1.0 if not gpu or gpu.pinnable_bytes is None else min(gpu.pinnable_bytes / max(in_ram, 1), 1.0)
-
-
-def _balanced_share(plan: Plan, layout: ExpertLayout, machine: Machine, gpu: Gpu, pinned: float) -> float:
-    """Returns the share of the pinned misses at which the link and the CPU pool finish together."""
-    [(usual, _)] = Counter(tuple(map(Matrix.of, parts)) for parts in layout.matrices).most_common(1)
-    share = gpu.pcie_bytes_per_s / (gpu.pcie_bytes_per_s + machine.pool_rate(plan.threads, plan.simd, usual))
-    return round(min(share / pinned, 1), 2) if pinned else 0.0

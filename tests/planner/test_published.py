@@ -14,6 +14,9 @@ from strata.pack import gguf_writer
 from strata.pack.pack import Pack
 from strata.planner.budgets import footprint
 from strata.planner.plan import ModelFacts, Plan
+from strata.policies.lookahead import Never
+from strata.policies.specs import spec_of
+from strata.tiers.budget import Budget
 from tests.planner.described import Planned, gpu
 
 CARD, RAM = gpu(11 << 30), 30 << 30
@@ -61,6 +64,14 @@ def test_a_dense_models_own_context_leaves_room_for_an_idle_conversation(sparse,
     planned = Planned(sparse("llama-3.1-8b"), ram, card, max_context=None, prompt_cache=True)
     assert planned.plan.device == ("cpu" if card == "none" else "cuda") and planned.plan.max_context >= 16384
     assert planned.plan.parked_bytes >= 1 << 30 and planned.ram <= ram * 3 / 4
+
+
+@pytest.mark.parametrize(("name", "of_windows"), [("gpt-oss-20b", 0.12), ("qwen3-next-80b", 0.25)])
+def test_a_preload_that_outlasts_the_dense_layers_leaves_more_of_a_window_to_the_cpu(sparse, name, of_windows):
+    settings = {"max_context": 4096, "chunk": 512, "vram": Budget(5, "%")}
+    plan = Planned(facts := sparse(name), 90 << 30, CARD, **settings).plan
+    assert (plan.pcie_share, plan.prompt_pcie_share) == (of_windows, 0.25)
+    assert Planned(facts, 90 << 30, CARD, **settings, lookahead=spec_of(Never)).plan.pcie_share == 0.25
 
 
 def test_the_plan_counts_the_buffers_of_every_window(sparse):

@@ -38,9 +38,11 @@ from strata.pack.tensor import Tensor
 class CudaBackend(RecordingBackend):
     overlaps = tensor_cores = True
 
-    def __init__(self, memory: CudaMemory, store: ExpertStore, threads: int, simd: str, chunk: int) -> None:
+    def __init__(
+        self, memory: CudaMemory, store: ExpertStore, threads: int, simd: str, chunk: int, prompt_share: float
+    ) -> None:
         super().__init__(memory, store.layout)
-        self._cuda, self._store, self._chunk = memory, store, chunk
+        self._cuda, self._store, self._chunk, self._prompt_share = memory, store, chunk, prompt_share
         self._scratch, self._mapped = Workspace(memory.allocate_vram), Workspace(memory.allocate_mapped)
         self._extents, self._tables = memory.hold(store.layout.extents), SlotTables(memory, store)
         self._schedule = Schedule(memory.kernels)
@@ -57,7 +59,8 @@ class CudaBackend(RecordingBackend):
         caches = [
             cache._replace(vram=self._tables.vram + layer * row_bytes) for layer, cache in enumerate(store.caches)
         ]
-        return caches, store.cache_policy
+        policy = store.cache_policy
+        return caches, policy if rows <= MAX_WINDOW else policy._replace(pcie_share=float(self._prompt_share))
 
     def record(
         self, forward: Forward, states: NativeStates, rows: int, decode: bool = False, sequences: int = 1

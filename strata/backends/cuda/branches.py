@@ -16,7 +16,6 @@ from typing import Protocol, Self, runtime_checkable
 from strata.backends.cuda.arrangement import Fork
 from strata.backends.cuda.ring import Mark, Queue
 
-EARLY = True
 Work = Callable[[], None]
 Item = Work | Fork[Work]
 
@@ -89,7 +88,7 @@ class Branches:
         half_gathered = link.add(routed.gather_gate_up, dispatched).mark()
         # A graph starts a node's first child soonest.
         if gathers:
-            main.add(fork.shared if EARLY else [])
+            main.add(fork.shared)
         else:
             main.add(routed.resident, *copied)
 
@@ -100,5 +99,5 @@ class Branches:
         link.add(routed.gather_ahead, *([] if gathers else prefetched))
         main.add(routed.gathered_gate_up, half_gathered).add(routed.gathered_down, gathered)
         aside.add(routed.resident if gathers else [], *copied)
-        aside.add((fork.shared if routed.call_host and not (gathers and EARLY) else []) + routed.collect)
+        aside.add((fork.shared if routed.call_host and not gathers else []) + routed.collect)
         main.join(aside)

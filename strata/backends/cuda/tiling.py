@@ -10,13 +10,12 @@ from strata.backends.steps import Matrix
 from strata.pack.formats import FORMATS
 
 WARP = 32
-_LANE, _MOST_ROUNDS = 16, 24  # These must match multiply.cuh.
+_LANE, _MOST_ROUNDS, _USUAL_RESULTS = 16, 24, 16  # These must match multiply.cuh.
 _DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 8, 20, 8
 _TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
 _RESIDENT_WARPS = 20  # A multiprocessor has registers for about this many, and for the next kernel's early start.
 _WIDE_TOKENS = 512  # From here on, a dense matrix's tiles are twice as large each way.
 _SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
-AHEAD = 2
 
 
 def suits_tensor_cores(tokens: int, matrices: Sequence[Matrix]) -> bool:
@@ -64,7 +63,7 @@ class Tiling(NamedTuple):
     def module(self, file: str, **macros: object) -> Module:
         shape: dict[str, object] = {"TILE": self.tokens, "WARPS": self.warps}
         if not self.tensor_cores:
-            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols, "AHEAD": AHEAD}
+            shape |= {"ROWS": self.team_rows, "TEAM": self.team, "COLS": self.cols}
         return Module("prompt_" * self.tensor_cores + file, tuple((shape | macros).items()))
 
     def bands(self, rows: int) -> int:
@@ -80,10 +79,8 @@ class Tiling(NamedTuple):
 
 @cache
 def _filling(tiling: Tiling, wave: int, tiles: int, rows: tuple[int, ...]) -> Tiling:
-    choices = (
-        tiling._replace(rounds=rounds)
-        for rounds in range(1, _MOST_ROUNDS // blocks(tiling.team_rows * tiling.tokens, 16) + 1)
-    )
+    most = _MOST_ROUNDS // blocks(tiling.team_rows * tiling.tokens, _USUAL_RESULTS)
+    choices = (tiling._replace(rounds=rounds) for rounds in range(1, most + 1))
     return min(choices, key=lambda each: blocks(sum(map(each.bands, rows)) * tiles, wave))
 
 
