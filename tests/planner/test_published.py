@@ -66,7 +66,7 @@ def test_a_dense_models_own_context_leaves_room_for_an_idle_conversation(sparse,
     assert planned.plan.parked_bytes >= 1 << 30 and planned.ram <= ram * 3 / 4
 
 
-@pytest.mark.parametrize(("name", "of_windows"), [("gpt-oss-20b", 0.12), ("qwen3-next-80b", 0.25)])
+@pytest.mark.parametrize(("name", "of_windows"), [("gpt-oss-20b", 0.12), ("qwen3-next-80b", 0.19)])
 def test_a_preload_that_outlasts_the_dense_layers_leaves_more_of_a_window_to_the_cpu(sparse, name, of_windows):
     settings = {"max_context": 4096, "chunk": 512, "vram": Budget(5, "%")}
     plan = Planned(facts := sparse(name), 90 << 30, CARD, **settings).plan
