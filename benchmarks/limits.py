@@ -91,7 +91,7 @@ def rows_of(folder: Path) -> Iterator[list[str]]:
                 measure if measure == "decode" else f"prompt, {longest:,} tokens",
                 f"{speed:,.1f}",
                 f"{baseline:,.1f}" if baseline and comparison.verdict != "baseline" else "",
-                _ratio(comparison, measure),
+                _ratio(comparison, measure) if measure == "prompt" or sweep.metric == "decode_tok_s" else "",
                 f"{speed / limit:.0%}" if limit else "",
                 f"{limit:,.1f} tok/s: {source}" if limit else source,
             ]
