@@ -14,9 +14,9 @@ from strata.pack.pack import Pack
 from strata.planner.machine import Machine
 from strata.platform.terminal import escape_controls
 from strata.runner.arm import child
+from strata.runner.arm.answers import text_of
 from strata.runner.arm.prepare import prepare
 from strata.runner.arm.prompt_bar import prompt_bar
-from strata.runner.llamacpp.arm import _text
 from strata.runner.server.answers import Answer, outcome_from
 from tests.command import Command
 from tests.runner.test_strangers import in_a_command
@@ -46,7 +46,7 @@ def test_both_engines_show_an_answer_harmlessly_and_record_it_exactly(mixed_file
     job = replace(job, prompts={CODES: [1, 2]}, forced=[ids])
     [ours] = child.run_job(job, tmp_path)["requests"]
     figures = {"tokens": len(ids), "prompt_tokens": 2, "reused_tokens": 0, "first_token_s": 1, "decode_s": 1}
-    [theirs] = outcome_from(job, [Answer(**figures, text=_text(tokenizer, ids))], {})["requests"]
+    [theirs] = outcome_from(job, [Answer(**figures, text=text_of(tokenizer, ids))], None, {})["requests"]
     assert capfd.readouterr().out == f"[{SPELLED}]\n{SPELLED}{ORDINARY}\n\n" * 2
     assert [(record["name"], record["text"]) for record in (ours, theirs)] == [(CODES, text)] * 2
 
