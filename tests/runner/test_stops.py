@@ -94,7 +94,8 @@ def test_ctrl_z_stops_llama_server_too(tmp_path):
 def waiting(tmp_path):
     """A parent with a time-out of two seconds, and its child, which has not yet tied its life to the parent's."""
     script = """
-import os, pathlib, types
+import os, pathlib, signal, types
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
 os.setpgid(0, os.getpgid(os.getppid()))
 os.setsid()  # as a shell has, so that whoever adopts orphans is in another session
 if os.fork():

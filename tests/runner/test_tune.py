@@ -63,7 +63,7 @@ def test_on_a_cpu_it_tries_what_differs_from_the_plan_and_is_not_fixed(mixed_fil
 def test_on_a_gpu_it_tries_the_cache_the_link_and_the_cpu(mixed_file):
     assert tried(mixed_file, "threads=1 simd=portable memory.vram=25% speculation=none", with_gpu()) == (
         "tier=follow; tier=static; memory.vram_cache=0; memory.vram_cache=50%",
-        "prefill.chunk=4096; lookahead=none; lookahead=foresight; memory.pcie_share=0.3; memory.pcie_share=0.7; "
+        "prefill.chunk=4096; lookahead=none; lookahead=foresight; memory.pcie_share=0.12; memory.pcie_share=0.52; "
         "device=cpu",
     )
 
