@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.backends.limits import SUMMARY_BLOCK
+from strata.backends.ops import Output
 from strata.policies.extremes import highest
 
 
@@ -21,6 +22,11 @@ def summarised(values: NDArray[np.float32], summary: NDArray[np.float32]) -> Sum
     logits = values.view(Summarised)
     logits.summary, logits.peaks, logits.plain = summary, summary[0], values
     return logits
+
+
+def rows_of(output: Output) -> list[NDArray[np.float32]]:
+    """Returns each token's logits, with their summary if the backend has made one."""
+    return list(output.values if output.summary is None else map(summarised, output.values, output.summary))
 
 
 def best_of(values: NDArray[np.float32]) -> int | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from strata.backends.limits import MAX_WINDOW
 from strata.backends.ops import Backend, Forward, Output, Segment, StatePool
-from strata.engine.logits import Logits, best_of, summarised
+from strata.engine.logits import Logits, best_of, rows_of
 from strata.models.weights import HeadWeights
 from strata.tiers.stopwatch import Stopwatch
 
@@ -50,7 +50,7 @@ class MtpDrafter:
         self._states.turn_to(slot)
         for depth in range(min(MAX_WINDOW, self._positions - position) - 1):
             output = (self._next_draft if depth else self._first_draft)(Segment([token], position - 1 + depth, slot))
-            logits = output.values[0] if output.summary is None else summarised(output.values[0], output.summary[0])
+            [logits] = rows_of(output)
             if not depth:
                 self._closed_with[slot] = token, position
             row = best_of(logits) or 0  # Any draft will do if the logits are not finite.

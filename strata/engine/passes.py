@@ -9,7 +9,7 @@ from strata.backends.limits import MAX_WINDOW
 from strata.backends.ops import Output
 from strata.engine.executor import Executor
 from strata.engine.job import Job
-from strata.engine.logits import summarised
+from strata.engine.logits import rows_of
 from strata.engine.scores import Score, score
 from strata.engine.speculator import Speculator
 
@@ -20,7 +20,7 @@ class Passes:
     def __init__(self, executor: Executor, speculator: Speculator, skips_tail: bool) -> None:
         self._executor, self._speculator = executor, speculator
         self._scored_width = 1 if skips_tail else MAX_WINDOW  # What tail skip leaves out depends on the whole window.
-        self._output: Output | None = None  # This is the last pass's, and `_rows` has its logits by token.
+        self._output: Output | None = None  # This is the last decode pass's, and `_rows` has its logits by token.
         self._rows: list[NDArray[np.float32]] = []
 
     def read(self, job: Job, width: int) -> tuple[NDArray[np.float32], list[Score]]:
@@ -28,9 +28,9 @@ class Passes:
         tokens, is_scored = job.next_chunk(width, self._scored_width)
         executor, sequence = self._executor, job.slot.sequence
         if not is_scored:
-            return self._rows_of(executor.prefill(sequence, tokens))[0], []
+            return rows_of(executor.prefill(sequence, tokens))[0], []
         # It is read as decoding would, so that tail skip shows in the scores. A commit may run another pass.
-        rows, request = self._rows_of(deepcopy(executor.window(sequence, tokens))), job.request
+        rows, request = rows_of(deepcopy(executor.window(sequence, tokens))), job.request
         following = request.prompt[sequence.position + 1 : sequence.position + 1 + len(tokens)]
         scores = [score(row, token, request.top_scores or 0) for row, token in zip(rows, following, strict=False)]
         executor.commit(sequence, len(tokens))
@@ -71,8 +71,7 @@ class Passes:
 
     def _rows_of(self, output: Output) -> list[NDArray[np.float32]]:
         if output is not self._output:  # A program's views are mostly the same every time.
-            rows = output.values if output.summary is None else map(summarised, output.values, output.summary)
-            self._output, self._rows = output, list(rows)
+            self._output, self._rows = output, rows_of(output)
         return self._rows
 
 

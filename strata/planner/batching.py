@@ -32,8 +32,8 @@ def with_batching(config: EngineConfig, budgets: Budgets, facts: ModelFacts, why
 
 def _with_free_slots(budgets: Budgets, facts: ModelFacts, why: dict[str, str]) -> Budgets:
     """The slots get the memory that is left over. If that is too little, they borrow blocks of the KV pool."""
-    alone, plan, ledger = budgets.plan, replace(budgets.plan, parallel=MAX_WINDOW), budgets.ledgers[0]
-    extra = footprint(plan, facts, plan.chunk).on_device.total() - footprint(alone, facts, plan.chunk).on_device.total()
+    plan, ledger = replace(budgets.plan, parallel=MAX_WINDOW), budgets.ledgers[0]
+    extra = footprint(plan, facts, plan.chunk).on_device.total() - budgets.footprint.on_device.total()
     if extra <= ledger.room():
         ledger.parts["KV cache"] += extra
         return budgets._replace(plan=plan, process_bytes=budgets.process_bytes + extra * (plan.device != "cuda"))

@@ -59,6 +59,7 @@ class Budgets(NamedTuple):
     tiers: NDArray[np.uint8]
     ledgers: list[Ledger]  # The fastest memory's comes first.
     process_bytes: int  # The whole process needs this much RAM.
+    footprint: Footprint  # It is that of the plan's chunk.
 
 
 def share_memory(config: EngineConfig, plan: Plan, facts: ModelFacts, machine: Machine, gpu: Gpu | None) -> Budgets:
@@ -111,7 +112,8 @@ def share_memory(config: EngineConfig, plan: Plan, facts: ModelFacts, machine: M
         _PARKED_CONTEXTS * needs(chunk).conversation, ram.room(), ram.free // _PARKED_SHARE
     )
     plan = replace(plan, parked_bytes=ram.parts["conversations"])
-    return Budgets(plan, tiers, [vram, ram] if gpu else [ram], ram.parts.total() - ram.parts["Python"] + python)
+    process_bytes = ram.parts.total() - ram.parts["Python"] + python
+    return Budgets(plan, tiers, [vram, ram] if gpu else [ram], process_bytes, needs(chunk))
 
 
 def checkpoints_kept(most: int, checkpoint_bytes: int) -> int:
