@@ -10,9 +10,9 @@ import os
 import time
 from itertools import count
 from pathlib import Path
-from statistics import median
 from unittest import mock
 
+from benchmarks.runs import paired_row
 from strata.backends.native import load_library, supported_simd
 from strata.config.compose import compose_request
 from strata.engine.engine import Engine
@@ -62,21 +62,19 @@ def main() -> None:
     options = parser.parse_args()
     if not zig():
         raise SystemExit('This needs zig: run `pip install -e ".[compiler]"`.')
-    print(f"| model | simd | rounds | prompt, tokens/s | to {options.cc} | decode, tokens/s | to {options.cc} |")
-    print("|---|---|---:|---:|---:|---:|---:|")
+    columns = [f"{phase}, tokens/s | {options.cc}'s | ratio" for phase in ("prompt", "decode")]
+    print(f"| model | simd | rounds | {' | '.join(columns)} |\n|---|---|---:|{'---:|---:|---|' * 2}")
     slower = False
     for simd in options.simd:
         for model in options.models:
             with engine_by("", model, simd) as ours, engine_by(options.cc, model, simd) as theirs:
                 pairs = rounds(ours, theirs, options.seconds)
-            cells = [model.stem, simd, str(len(pairs))]
-            for phase in range(2):
-                ratio = paired_ratio([(a[phase], b[phase]) for a, b in pairs])
-                assert ratio.interval
-                low, high = ratio.interval
-                cells += [f"{median(a[phase] for a, _ in pairs):.1f}", f"{ratio.value:.3f} ({low:.3f} to {high:.3f})"]
-                slower |= high < 1 - TOLERANCE
-            print(f"| {' | '.join(cells)} |", flush=True)
+            phases = [[(a[phase], b[phase]) for a, b in pairs] for phase in range(2)]
+            print(
+                f"| {model.stem} | {simd} | {len(pairs)} {paired_row(phases[0])}{paired_row(phases[1])[1:]}", flush=True
+            )
+            intervals = [paired_ratio(phase).interval for phase in phases]
+            slower |= any(each and each[1] < 1 - TOLERANCE for each in intervals)
     if slower:
         raise SystemExit(f"zig's kernels are over {TOLERANCE:.0%} slower in some case.")
 

@@ -66,9 +66,7 @@ INLINE void score_keys(float (&scores)[2][4], const Queries &queries, const uint
 }
 
 // One split's sums for one query, before the division.
-struct Partial {
-    float mix[HEAD_SIZE], largest, total;
-};
+typedef SplitSums<HEAD_SIZE> Partial;
 
 typedef float Mixes[WARPS][ROWS][STEP_WIDTH + 1];
 
@@ -148,17 +146,6 @@ KERNEL join_splits(Attention s) {
     int64_t query = blockIdx.y * s.heads + blockIdx.x;
     const Partial *partials = (const Partial *)s.partials + query * SPLITS;
     int length = attended_by(&s, blockIdx.y) - slid_out(s, blockIdx.y);
-    float top = LOWEST, sum = 0, total = 0, largests[SPLITS], mixes[SPLITS], totals[SPLITS];
-#pragma unroll
-    for (int i = 0; i < SPLITS; i++) {
-        bool used = i * WARPS * TILE < length;
-        mixes[i] = used ? partials[i].mix[threadIdx.x] : 0, totals[i] = used ? partials[i].total : 0;
-        top = max(top, largests[i] = used ? partials[i].largest : LOWEST);
-    }
-#pragma unroll
-    for (int i = 0; i < SPLITS; i++) {
-        float fade = expf(largests[i] - top);
-        sum = fmaf(fade, mixes[i], sum), total = fmaf(fade, totals[i], total);
-    }
-    s.y[query * HEAD_SIZE + threadIdx.x] = sum / (total + sink_of(s, query, top));
+    SplitSums<1> all = joined<SPLITS, 1>(partials, WARPS * TILE, length, threadIdx.x);
+    s.y[query * HEAD_SIZE + threadIdx.x] = all.mix[0] / (all.total + sink_of(s, query, all.largest));
 }

@@ -101,9 +101,7 @@ INLINE void sum_over_warps(float (&scores)[2][4], int turn) {
 }
 
 // One split's sums for one query, before the division.
-struct Partial {
-    float mix[VALUE_SIZE], largest, total;
-};
+typedef SplitSums<VALUE_SIZE> Partial;
 
 INLINE float sink_of(const LatentAttention &s, int head, float largest) { return s.sinks ? expf(s.sinks[head] - largest) : 0; }
 
@@ -164,19 +162,7 @@ KERNEL join_splits(LatentAttention s) {
     int64_t query = blockIdx.y * s.heads + blockIdx.x;
     const Partial *partials = (const Partial *)s.partials + query * SPLITS;
     int count = attended_cells(&s, blockIdx.y).count, i = 2 * threadIdx.x;
-    float top = LOWEST, total = 0, largests[SPLITS], totals[SPLITS];
-    float2 sums = {}, mixes[SPLITS];
-#pragma unroll
-    for (int split = 0; split < SPLITS; split++) {
-        bool used = split * TILE < count;
-        mixes[split] = used ? *(const float2 *)(partials[split].mix + i) : float2{}, totals[split] = used ? partials[split].total : 0;
-        top = max(top, largests[split] = used ? partials[split].largest : LOWEST);
-    }
-#pragma unroll
-    for (int split = 0; split < SPLITS; split++) {
-        float fade = expf(largests[split] - top);
-        sums = {fmaf(fade, mixes[split].x, sums.x), fmaf(fade, mixes[split].y, sums.y)}, total = fmaf(fade, totals[split], total);
-    }
+    SplitSums<2> all = joined<SPLITS, 2>(partials, TILE, count, i);
     Pair turn = turn_at(&s.rope, HEAD_SIZE, i, s.batch.rows[blockIdx.y].position);
-    *(float2 *)(s.y + query * VALUE_SIZE + i) = finished(sums, total + sink_of(s, blockIdx.x, top), turn);
+    *(float2 *)(s.y + query * VALUE_SIZE + i) = finished({all.mix[0], all.mix[1]}, all.total + sink_of(s, blockIdx.x, all.largest), turn);
 }

@@ -76,3 +76,29 @@ struct Softmax {
         return sum;
     }
 };
+
+// A query's sums over the cells that one block has seen.
+template <int SIZE>
+struct SplitSums {
+    float mix[SIZE], largest, total;
+};
+
+// Joins COUNT dimensions from `first` on. The splits take `turn` of the `cells` at a time, so the last ones may have had none.
+template <int SPLITS, int COUNT, int SIZE>
+INLINE SplitSums<COUNT> joined(const SplitSums<SIZE> *splits, int turn, int cells, int first) {
+    SplitSums<COUNT> all = {{}, LOWEST, 0}, own[SPLITS];
+#pragma unroll
+    for (int split = 0; split < SPLITS; split++) {
+        bool used = split * turn < cells;
+        for (int i = 0; i < COUNT; i++) own[split].mix[i] = used ? splits[split].mix[first + i] : 0;
+        own[split].total = used ? splits[split].total : 0;
+        all.largest = max(all.largest, own[split].largest = used ? splits[split].largest : LOWEST);
+    }
+#pragma unroll
+    for (int split = 0; split < SPLITS; split++) {
+        float fade = expf(own[split].largest - all.largest);
+        for (int i = 0; i < COUNT; i++) all.mix[i] = fmaf(fade, own[split].mix[i], all.mix[i]);
+        all.total = fmaf(fade, own[split].total, all.total);
+    }
+    return all;
+}
