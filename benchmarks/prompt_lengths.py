@@ -9,6 +9,7 @@ import argparse
 import json
 import random
 import re
+import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -52,12 +53,14 @@ def main() -> None:
         print(result["arm"], result["decisions"].get("flags", ""), *result["warnings"])
     if sorted(by_arm) != ["llamacpp", "strata"]:
         raise SystemExit("The sweep must have the arms llamacpp and strata, and no others.")
-    print("| request | tokens read | llama.cpp, ms | strata, ms | ratio (95% interval) |\n|---|---:|---:|---:|---|")
+    print("| request | tokens read | llama.cpp, ms | strata, ms | ratio (95% interval) | experts over PCIe |")
+    print("|---|---:|---:|---:|---|---:|")
     for name in (each["name"] for each in requests if "name" in each):
         peer, ours = ([each[name] for each in by_arm[arm]] for arm in ("llamacpp", "strata"))
         read = " and ".join(f"{each[0]['prompt_tokens'] * (1 - each[0]['reused_share']):,.0f}" for each in (peer, ours))
         times = [(one["first_token_ms"], other["first_token_ms"]) for one, other in zip(peer, ours, strict=True)]
-        print(f"| {name} | {read} {paired_row(times)}")
+        streamed = statistics.median(each.get("streamed_experts_per_prompt", 0) for each in ours)
+        print(f"| {name} | {read} {paired_row(times)} {streamed:,.0f} |")
 
 
 if __name__ == "__main__":
