@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from strata.planner.config import EngineConfig
 from strata.planner.machine import Machine
 from strata.planner.plan import ModelFacts, Plan
 from strata.planner.planner import check_machine, propose
+from strata.platform.progress import in_progress
 from strata.runner.llamacpp.build import Build, probe
 from strata.runner.untimed.fidelity import Likeliest, divergence, likeliest
 from strata.tiers.budget import Budget
@@ -81,7 +83,7 @@ class _Checks:
         self._config = replace(config, max_context=context, prompt_cache=False, archive_dir=None)
         self.other = "reference" if config.device == "reference" else "GPU"  # The former takes a GPU's place.
         self._on_cpu = replace(self._config, device="cpu", vram=None, vram_cache=None, pcie_share=None)
-        with self._open("Running the model on the CPU.", self._on_cpu) as engine:
+        with self._open("Running the model on the CPU", self._on_cpu) as engine:
             self.plans.append(engine.plan)
             self._answer, self._rows = answer(engine, self.probe.prompt, self.probe.recalled, self.probe.answer_tokens)
             self._short = answer(engine, self.probe.prompt[:_SHORT_PROMPT], (), _SHORT_ANSWER)
@@ -95,7 +97,7 @@ class _Checks:
 
     def kernels(self) -> Iterator[Finding]:
         plain = replace(self._on_cpu, simd="portable", ram=Budget(0, "slots"), on_file=None)
-        with self._open("Running it from its file, with the portable kernels.", plain) as engine:
+        with self._open("Running it from its file, with the portable kernels", plain) as engine:
             _, rows = answer(engine, self.probe.prompt[:_SHORT_PROMPT], self._short[0], _SHORT_ANSWER)
         are_equal = np.array_equal(rows, self._short[1])
         detail = f"{self.plans[0].simd} gives {'the' if are_equal else 'other'} bits {'of' if are_equal else 'than'}"
@@ -109,14 +111,14 @@ class _Checks:
         if propose(self._config, self.facts, self._machine).plan.device == "cpu":
             yield Finding("GPU", "skipped", "the model is dense, and does not fit the GPU")
             return
-        with self._open(f"Running it on {device}.", self._config) as engine:
+        with self._open(f"Running it on {device}", self._config) as engine:
             self.plans.append(engine.plan)
             _, rows = answer(engine, self.probe.prompt, self._answer, len(self._answer))
         yield self._compared(self.other, list(map(likeliest, rows)))
 
     def llamacpp(self, build: Build) -> Iterator[Finding]:
-        _log.info("Running it in llama.cpp.")
-        theirs = ask_llamacpp(build, self.plans[0], self.probe, self._answer, self.facts)
+        with _step("Running it in llama.cpp"):
+            theirs = ask_llamacpp(build, self.plans[0], self.probe, self._answer, self.facts)
         yield self._compared("llama.cpp", theirs.distributions)
         are_equal = theirs.text_ids == self.facts.pack.tokenizer.encode(self.probe.text)
         detail = f"llama.cpp cuts the prompt into {'the same' if are_equal else 'other'} tokens"
@@ -127,9 +129,16 @@ class _Checks:
         detail = f"KL divergence from the CPU {nats:.2g}, of at most {MOST_NATS}; same top token {agreement:.0%}"
         return _judged(check, nats <= MOST_NATS, detail)
 
-    def _open(self, doing: str, config: EngineConfig) -> Engine:
-        _log.info(doing)
-        return Engine(propose(config, self.facts, self._machine).plan, self.facts)
+    @contextmanager
+    def _open(self, doing: str, config: EngineConfig) -> Iterator[Engine]:
+        with _step(doing), Engine(propose(config, self.facts, self._machine).plan, self.facts) as engine:
+            yield engine
+
+
+def _step(doing: str) -> AbstractContextManager[None]:
+    """With a large model, each takes minutes."""
+    _log.info(f"{doing}.")
+    return in_progress(doing)
 
 
 def _judged(check: str, passes: bool, detail: str) -> Finding:

@@ -1,6 +1,7 @@
 """strata-models check, with faults planted on one side, and a real llama-server if there is one on PATH."""
 
 import json
+import logging
 import platform
 import re
 import subprocess
@@ -15,6 +16,7 @@ from strata.check.probe import probe_for
 from strata.errors import StrataError
 from strata.pack.locate import locate
 from strata.pack.pack import Pack
+from strata.platform import progress
 from tests.cli.models_command import strata_models
 from tests.models import tiny_model
 from tests.runner.test_llamacpp import PROGRAM, needs_llamacpp
@@ -75,6 +77,15 @@ def test_a_fault_on_one_path_fails_that_check(model, fluent, monkeypatch, plant,
     assert (results["kernels"], results["reference"]) == outcomes
     verdict = "FAIL" if "FAIL" in outcomes else "INCOMPLETE" if "error" in outcomes else "PASS"
     assert text.startswith(f"**{verdict}**") and status == (verdict != "PASS")
+
+
+@needs_llamacpp
+def test_every_step_says_that_it_goes_on(model, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "strata")
+    monkeypatch.setattr(progress, "_FIRST_S", 1e-4)
+    check(model, "device=cpu", f"engine.bin={PROGRAM.parent}")
+    steps = [line for line in caplog.messages if line.startswith("Running") and "so far" not in line]
+    assert len(steps) == 3 and all(f"{step[:-1]}: 0 s so far." in caplog.messages for step in steps)
 
 
 @needs_llamacpp
