@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from strata.errors import StrataError
@@ -92,8 +93,10 @@ def _serve_lines(request: "SweepRequest") -> None:
         os.dup2(nothing.fileno(), 0)  # On Windows, a library that loads would wait for a read of standard input to end.
     keys = serving_keys(request)
     defaults, workload = Sampler(**keys["sampling"]), keys["workload"]
+    config = read_config(keys, workload["prompt_cache"])
+    config = replace(config, parallel=config.parallel or 1)  # A script takes DONE's times for one request's alone.
     try:
-        with _recorder(request) as recorder, open_engine(read_config(keys, workload["prompt_cache"])) as engine:
+        with _recorder(request) as recorder, open_engine(config) as engine:
             LineServer(engine, defaults, workload["ignore_eos"], replies, recorder).serve(requests)
     except BrokenPipeError as error:
         raise StrataError("The client has closed standard output.") from error

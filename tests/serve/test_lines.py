@@ -176,6 +176,15 @@ def test_a_request_and_then_a_cache_hit(client, plain):
     assert ["RESUME", "62"] in again.lines and ["REUSED", "62"] in again.lines
 
 
+def test_queued_requests_run_one_at_a_time(client):
+    """Together they would be in each other's times, and the second could not go on from the first."""
+    prompt = [7, 7, 9, 7, 9, 9]
+    answer = client.ask(gen(prompt, 20, "ckpt=0")).tokens
+    client.send(gen(prompt, 20), gen([*prompt, *answer, 5], 1))
+    first, second = reply_of(client.lines), reply_of(client.lines)
+    assert first.tokens == answer and second.reused >= len(prompt) + 19
+
+
 def test_ckpt_0_keeps_no_state(client):
     prompt = [199, *random_ids(30, 200, seed=2)]
     assert [client.ask(gen(prompt, 2, f"ckpt={keep}")).reused > 0 for keep in (0, 1, 1)] == [False, False, True]
