@@ -17,14 +17,17 @@ from hypothesis import strategies as st
 import strata
 from strata.config.compose import compose_request
 from strata.config.serving import everyday
+from strata.engine.sampling import Sampler
 from strata.errors import StrataError
 from strata.planner.keys import EngineKeys
 from strata.planner.machine import Machine
+from strata.planner.plan import Plan
+from strata.runner.arm.job import Job
 from strata.runner.definition import define_sweep
 from strata.runner.rounds import settled
 from strata.runner.tune import search, sizing, trials
 from strata.runner.tune.sizing import Pace, Size, Work
-from strata.runner.tune.space import name_of, placements
+from strata.runner.tune.space import factors, name_of, placements
 from strata.runner.tune.winner import write_experiment
 from tests.converted import tiny, tiny_head
 from tests.runner.test_plans import with_gpu
@@ -66,6 +69,12 @@ def test_on_a_gpu_it_tries_the_cache_the_link_and_the_cpu(mixed_file):
         "prefill.chunk=4096; lookahead=none; lookahead=foresight; memory.pcie_share=0.12; memory.pcie_share=0.52; "
         "device=cpu",
     )
+
+
+def test_long_chunks_that_borrow_the_cache_are_set_against_none():
+    job = Job(Sampler(), [0], 1, 0, False, plan=Plan("cuda", chunk=2048, long_chunk=8192), prompts={"": [1] * 3000})
+    chunks = factors(job, {"ram_experts": 1, "file_experts": 0}, set(), [])["chunk"]
+    assert chunks == [("prefill.chunk=2048",), ("prefill.chunk=1024",)]
 
 
 def test_a_change_is_planned_with_the_budgets_that_it_would_get_in_use(mixed_file):

@@ -44,9 +44,8 @@ def factors(job: Job, metrics: dict[str, float], fixed: set[str], simd: Sequence
     if "prefill.chunk" not in fixed:
         # A chunk counts only if a prompt fills it, or if its buffers take the experts' room.
         longest, is_short = max(map(len, job.prompts.values())), metrics["ram_experts" if on_gpu else "file_experts"]
-        sizes = [2 * plan.chunk] * (longest > plan.chunk) + [plan.chunk // 2] * bool(
-            longest > plan.chunk // 2 or is_short
-        )
+        rival = plan.chunk if plan.long_chunk else 2 * plan.chunk  # A chunk that is named never borrows the cache.
+        sizes = [rival] * (longest > plan.chunk) + [plan.chunk // 2] * bool(longest > plan.chunk // 2 or is_short)
         found["chunk"] = [(f"prefill.chunk={size}",) for size in sizes]
     if not _is_fixed("lookahead", fixed, "STRATA_LOOKAHEAD", "STRATA_LOOKAHEAD_STATS"):
         names = ["none"] if job.predicts else ["always"] * bool(metrics["file_experts"])
