@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from rich.cells import cell_len
 
+from strata.config.compose import compose_request
 from strata.errors import StrataError
 from strata.runner.records.findings import one_line
 from strata.runner.records.results import Result
@@ -22,6 +23,7 @@ from strata.runner.report import details, plots, series
 from strata.runner.report.canvas import arm_label
 from strata.runner.report.page import write_report
 from strata.runner.summary import as_markdown, show_summary
+from strata.runner.workload.requests import read_requests
 from tests.sweeps import findings_of, replay_of, result_for, results_of, sweep_of
 
 PLOTS = {"arms", "prompts", "conversation", "token_time", "residency"}
@@ -167,6 +169,15 @@ def test_one_round_of_results_from_before_timelines_gives_a_report(tmp_path):
     assert "An interval needs two rounds." in page.text and "95% interval" not in page.rows[0]
     assert {path.stem for path in tmp_path.glob("plots/*")} == PLOTS - {"residency"}
     assert "file reads/token" in words_of(findings, "conversation")
+
+
+def test_the_report_shows_a_configs_prompts_in_any_of_their_shapes(tmp_path):
+    requests = "[bare,{Prompt:unnamed},[{role:user,content:turns}],{name:x,text:raw},beyond]"
+    [arm] = compose_request([f"workload.requests={requests}", "workload.limit=4"], False).arms
+    names = [request.name for request in read_requests(arm.config["workload"])]
+    sweep = replace(sweep_of([arm.name], prompts=names), arms=[arm])
+    shown = details.prompts(findings_of(tmp_path, sweep, []))
+    assert shown == {"request-1": "bare", "request-2": "unnamed", "request-3": "", "x": "raw"}
 
 
 def test_a_sweep_with_no_speeds_gives_a_report(tmp_path):

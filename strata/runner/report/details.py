@@ -9,6 +9,7 @@ from strata.runner.records import run_fields
 from strata.runner.records.findings import ArmFindings, Findings
 from strata.runner.records.results import Result, arithmetics
 from strata.runner.tables import ABSENT, metric_figure
+from strata.runner.workload.fields import fields_of
 
 _LOG_LINES, _LOG_BYTES = 20, 4000
 
@@ -75,9 +76,12 @@ def answers(findings: Findings) -> dict[tuple[str, int, int | None], list[Answer
 
 def prompts(findings: Findings) -> dict[str, str]:
     """Returns the prompts that are part of the config. The text of a user's own file of prompts is not."""
-    workloads = (arm.arm.config["workload"] for arm in findings.arms)
-    requests = (request for workload in workloads if not workload["path"] for request in workload["requests"])
-    return {str(request.get("name")): request.get("prompt") or request.get("text") or "" for request in requests}
+    found = {}
+    for arm in findings.arms:
+        if arm.job and not (workload := arm.arm.config["workload"])["path"]:
+            for name, fields in zip(arm.job.prompts, map(fields_of, workload["requests"]), strict=False):
+                found[name] = fields.get("prompt") or fields.get("text") or ""
+    return found
 
 
 def log_tail(findings: Findings, result: Result) -> str:
