@@ -18,6 +18,7 @@ from strata.pack.checkpoint import read_config, read_json, split_of
 from strata.pack.proxies import proxy_advice
 from strata.pack.receipts import Receipt
 from strata.pack.split import part_paths
+from strata.platform import shell
 from strata.platform.paths import DISK_FULL, cache_dir, rename, replacing, require_room
 from strata.platform.progress import in_progress
 
@@ -230,7 +231,7 @@ def explaining(failure: str) -> Iterator[None]:
         if status == 404:
             remedy = "Check the name."
         elif status in (401, 403):
-            remedy = "Check the name, and for a gated or private repository run `hf auth login`."
+            remedy = f"Check the name, and for a gated or private repository run `{shell.program('hf')} auth login`."
         elif getattr(error, "errno", None) in DISK_FULL:
             remedy = "Make room and run again to go on with it, or choose another disk with HF_HOME."
         elif constants.HF_HUB_OFFLINE:

@@ -15,6 +15,7 @@ from strata.pack import conversions, hub, quants
 from strata.pack.locate import Address, address_of
 from strata.pack.receipts import Receipt, receipts
 from strata.pack.split import part_paths
+from strata.platform import shell
 from strata.platform.paths import cache_dir, user_path
 
 _SYNTHETIC = re.compile(r"(mtp-)?synthetic-v\d+-[\w-]+\.gguf")
@@ -54,7 +55,7 @@ def find_removable(source: str) -> Stored:
         assert model.address
         raise StrataError(
             f"strata has no note of downloading {model.name}, and other programs share Hugging Face's cache, so it "
-            f"stays. `hf cache rm model/{model.address.repo}` deletes that whole repository."
+            f"stays. `{shell.program('hf')} cache rm model/{model.address.repo}` deletes that whole repository."
         )
     return model
 

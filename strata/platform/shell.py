@@ -2,7 +2,10 @@
 
 import re
 import shlex
+import shutil
+import sysconfig
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from strata.platform.system import IS_WINDOWS
 
@@ -19,6 +22,14 @@ def quote(word: str) -> str:
 
 def join(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
+
+
+def program(name: str) -> str:
+    """Returns what starts a dependency's command. uv and pipx put only strata's own on the path."""
+    own, found = shutil.which(name, path=sysconfig.get_path("scripts")), shutil.which(name)
+    if not own or (found and Path(found).samefile(own)):
+        return name
+    return "& " * (IS_WINDOWS and quote(own) != own) + quote(own)
 
 
 def split(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A start imports only what it needs, and says that its long steps go on."""
+"""A start imports only what it needs, says that its long steps go on, and names commands that the user can run."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from strata.platform import progress
+from strata.platform import progress, shell
 from tests.command import PYTHONPATH, wait_until
 
 
@@ -32,3 +32,16 @@ def test_a_long_step_is_reported_until_it_ends_and_a_short_one_is_not(monkeypatc
         raise KeyboardInterrupt
     assert all(line.startswith("Reading: ") and line.endswith(" s so far, 25% done.") for line in caplog.messages)
     assert "progress" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_dependencys_command_is_named_so_that_it_runs(monkeypatch, tmp_path):
+    own, other = tmp_path / "my tools" / "hf", tmp_path / "hf"
+    own.parent.mkdir()
+    for file, word in [(own, "own"), (other, "other")]:
+        file.write_text(f"#!/bin/sh\necho {word}\n")
+        file.chmod(0o700)
+    monkeypatch.setattr("sysconfig.get_path", lambda _: str(own.parent))
+    for folder in (tmp_path / "absent", other.parent, own.parent):
+        monkeypatch.setenv("PATH", str(folder))
+        assert subprocess.check_output(shell.program("hf"), shell=True) == b"own\n"
+    assert shell.program("hf") == "hf" and shell.program("mlflow") == "mlflow"
