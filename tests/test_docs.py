@@ -17,6 +17,7 @@ from strata.config.compose import compose_request
 from strata.config.overrides import flatten
 from strata.config.schema import Config
 from strata.planner.machine import Machine
+from strata.platform import shell
 from strata.platform.stops import counting_stops
 from strata.platform.terminal import config_parser
 from strata.policies.specs import POLICY_GROUPS
@@ -79,10 +80,13 @@ def test_mlflow_is_started_light_and_without_its_telemetry(page):
 
 
 def test_the_help_and_the_closing_lines_give_the_same_light_command(monkeypatch, capsys):
+    command = LIGHT_UI.replace("mlflow ui", f"{shell.program('mlflow')} ui")
     monkeypatch.setattr("sys.argv", ["strata-run", "--help"])
     with pytest.raises(SystemExit):
         run.main()
-    assert LIGHT_UI in capsys.readouterr().out and MlflowStore(Path("runs")).viewer == LIGHT_UI
+    assert command in capsys.readouterr().out and MlflowStore(Path("runs")).viewer == command
+    monkeypatch.setenv("PATH", "")  # uv and pipx put only strata's own commands on it.
+    assert Path(shlex.split(MlflowStore(Path("runs")).viewer)[2]).is_file()
 
 
 def test_the_readme_lists_every_page():

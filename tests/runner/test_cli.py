@@ -14,6 +14,7 @@ from benchmarks.random_model import Shape
 from strata.config.compose import compose_request
 from strata.errors import StrataError
 from strata.planner.machine import Machine
+from strata.platform import shell
 from strata.platform.paths import shipped
 from strata.platform.terminal import escape_controls
 from strata.runner.arm.prepare import prepare
@@ -54,7 +55,7 @@ def test_a_plain_run_prints_its_answers_and_speed(strata_run):
     chosen = [params[f"resolved.{group}._target_"].rpartition(".")[2] for group in ("tier", "lookahead", "speculation")]
     assert (params["tier._target_"], chosen) == ("auto", ["Static", "Auto", "Plain"])
     assert [path.name for path in strata_run.folder.iterdir()] == ["runs"]
-    assert f"=true mlflow ui --backend-store-uri sqlite:///{strata_run.folder}/runs/mlflow.db" in strata_run.out
+    assert f"mlflow ui --backend-store-uri sqlite:///{strata_run.folder}/runs/mlflow.db" in strata_run.out
     in_child, in_parent = (
         {line.rpartition("|")[2].strip() for line in log.splitlines()}
         for log in [(strata_run.sweep / result["log"]).read_text(), strata_run.err]
@@ -127,7 +128,7 @@ def test_a_sweep_on_a_local_store_opens_no_connection(sweep):
     noted = (sweep.folder / "network").read_text().splitlines()
     assert noted.count("watching") > len(sweep.results)
     assert set(noted) == {"watching", "mlflow is imported with MLFLOW_DISABLE_TELEMETRY=true"}
-    assert "MLFLOW_DISABLE_TELEMETRY=true mlflow ui " in sweep.out
+    assert f"MLFLOW_DISABLE_TELEMETRY=true {shell.program('mlflow')} ui " in sweep.out
 
 
 def test_a_connection_would_be_seen(tmp_path):

@@ -209,6 +209,7 @@ def config_of(monkeypatch):
 def test_python_reads_a_tuned_file_as_the_commands_do(tmp_path, config_of, overrides):
     [arm] = compose_request(overrides, False).arms
     write_experiment(path := tmp_path / "tuned.yaml", arm, overrides, "A note\nof: two lines")
+    assert {} not in yaml.safe_load(path.read_text()).values()
     served, _ = everyday(compose_request([], False, path))
     assert config_of(config=path, max_context="auto") == served == everyday(compose_request(overrides, False))[0]
 

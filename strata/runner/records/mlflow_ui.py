@@ -7,4 +7,5 @@ _ENVIRONMENT = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_DISABLE_T
 
 
 def ui_command(uri: str) -> str:
-    return shell.with_variables(_ENVIRONMENT, f"mlflow ui --backend-store-uri {shell.quote(uri)} --workers 1")
+    command = f"{shell.program('mlflow')} ui --backend-store-uri {shell.quote(uri)} --workers 1"
+    return shell.with_variables(_ENVIRONMENT, command)

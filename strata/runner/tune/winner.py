@@ -35,7 +35,7 @@ def write_experiment(path: Path, arm: Arm, overrides: list[str], note: str) -> N
         if wanted[group]["_target_"] != base[group]["_target_"] or not base[group].keys() <= wanted[group].keys():
             groups[group], base[group] = None, {}  # A file of the user's chose it, so it is written out whole.
 
-    document = escaped(_changes(wanted, base))
+    document = escaped({key: value for key, value in _changes(wanted, base).items() if value != {}})
     if groups:
         document = {"defaults": [{f"override /{group}": name} for group, name in groups.items()]} | document
     if arm.environment:  # It also says where the user's own classes are.
