@@ -34,9 +34,9 @@ PROMPTS = {
 WINDOWS = [*map(str, range(2, 9)), "auto"]
 
 
-def compare(drafter: str, windows: list[str], *overrides: str) -> list[list[dict[str, Any]]]:
-    """Returns each arm's results in the order of their rounds. Plain decoding comes first."""
-    arms = {"plain": "'speculation=none'"} | {
+def compare(drafter: str, windows: list[str], baseline: str, *overrides: str) -> list[list[dict[str, Any]]]:
+    """Returns each arm's results in the order of their rounds. The baseline comes first."""
+    arms = {"baseline": ",".join(f"'{each}'" for each in baseline.split())} | {
         f"{drafter}_{window}": f"'speculation={drafter}','speculation.window={window}'" for window in windows
     }
     listed = ",".join(f"{{name:{name},overrides:[{own}]}}" for name, own in arms.items())
@@ -44,11 +44,11 @@ def compare(drafter: str, windows: list[str], *overrides: str) -> list[list[dict
     return [[result for result in results if result["arm"] == name] for name in arms]
 
 
-def show(label: str, metrics: list[dict[str, float]], plain: list[dict[str, float]]) -> None:
+def show(label: str, metrics: list[dict[str, float]], baseline: list[dict[str, float]]) -> None:
     def median(name: str) -> float:
         return statistics.median(each[name] for each in metrics if name in each)
 
-    ratio = paired_ratio([(a["decode_tok_s"], b["decode_tok_s"]) for a, b in zip(metrics, plain, strict=True)])
+    ratio = paired_ratio([(a["decode_tok_s"], b["decode_tok_s"]) for a, b in zip(metrics, baseline, strict=True)])
     interval = " ({:.2f} to {:.2f})".format(*ratio.interval) if ratio.interval else ""
     acceptance = f", acceptance {median('draft_acceptance'):.2f}" if median("drafts_offered") else ""
     print(
@@ -57,11 +57,11 @@ def show(label: str, metrics: list[dict[str, float]], plain: list[dict[str, floa
     )
 
 
-def lookup(windows: list[str], overrides: list[str]) -> list[list[dict[str, Any]]]:
+def lookup(windows: list[str], baseline: str, overrides: list[str]) -> list[list[dict[str, Any]]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "requests.jsonl")
         path.write_text("\n".join(json.dumps({"name": name, "prompt": text}) for name, text in PROMPTS.items()))
-        arms = compare("lookup", windows, f"workload.path={path}", "workload.max_tokens=192", *overrides)
+        arms = compare("lookup", windows, baseline, f"workload.path={path}", "workload.max_tokens=192", *overrides)
     for index, name in enumerate(PROMPTS):
         metrics = [[result["requests"][index]["metrics"] for result in arm] for arm in arms]
         for arm, own in zip(arms, metrics, strict=True):
@@ -69,10 +69,10 @@ def lookup(windows: list[str], overrides: list[str]) -> list[list[dict[str, Any]
     return arms
 
 
-def widths(windows: list[str], overrides: list[str]) -> list[list[dict[str, Any]]]:
+def widths(windows: list[str], baseline: str, overrides: list[str]) -> list[list[dict[str, Any]]]:
     """Uses the synthetic model unless another is named, since the default one has no MTP head."""
     names_a_model = any(override.startswith(("pack=", "pack.path=")) for override in overrides)
-    arms = compare("mtp", windows, *["pack=synthetic"] * (not names_a_model), *overrides)
+    arms = compare("mtp", windows, baseline, *["pack=synthetic"] * (not names_a_model), *overrides)
     for arm in arms:
         show(arm[0]["arm"], [result["metrics"] for result in arm], [result["metrics"] for result in arms[0]])
     return arms
@@ -83,9 +83,12 @@ def main() -> None:
     parser.add_argument("study", choices=["lookup", "widths"])
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for strata-run")
     parser.add_argument("--windows", help="as 3,8,auto. By default auto for lookup, and all for widths")
+    parser.add_argument("--baseline", default="speculation=none", help="the first arm's overrides, apart by spaces")
     arguments = parser.parse_intermixed_args()
     study, windows = (lookup, ["auto"]) if arguments.study == "lookup" else (widths, WINDOWS)
-    arms = study(arguments.windows.split(",") if arguments.windows else windows, arguments.overrides)
+    arms = study(
+        arguments.windows.split(",") if arguments.windows else windows, arguments.baseline, arguments.overrides
+    )
     hashes = {result["answer_hash"] for arm in arms for result in arm}
     print("The answers are the same." if len(hashes) == 1 else "The answers differ.")
     if arms[0][0]["synthetic"]:

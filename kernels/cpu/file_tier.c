@@ -9,6 +9,7 @@
 
 enum { SECTOR = 4096, EVENTS = 96, TIMEOUT_S = 60, RETRIES = 2, PAUSE_MS = 20 };
 enum { BUSY_BYTES = 1 << 19 };  // With less than this in flight, a disk would idle between two reads.
+enum { GUESS_BYTES = 1 << 21 };  // Most guesses are right, so they may queue deeper.
 
 // A read that lands within this time is polled for: waking a sleeping core takes longer.
 static const int64_t POLL_NS = 2000000;
@@ -18,6 +19,7 @@ struct FileTier {
     ReadQueue *queue;  // It is NULL if the files are mapped.
     Lock lock;         // It guards the buffers, and all fields below.
     int64_t layer, bytes_in_flight, reads;
+    const int64_t *guess, *guesses_end;  // The guesses between these have no buffer yet.
     bool may_have_unsent;  // The thread of the pass looks at this without the lock.
     int error;  // It fails the rest of the pass.
     int64_t *bytes_needed;  // [buffers, PARTS]
@@ -106,29 +108,44 @@ static void send(FileTier *file, ReadBuffer *buffer, int parts) {
     for (int i = queued < 0 ? 0 : queued; i < count; i++) finish_part(file, reads[i].tag, read_now(&reads[i]));
 }
 
-static void send_predictions(FileTier *file) {
-    while (file->may_have_unsent && file->bytes_in_flight < BUSY_BYTES) {
-        ReadBuffer *next = NULL;
-        EACH_BUFFER(buffer, file)
-        if (buffer->unsent && (!next || buffer->sequence < next->sequence)) next = buffer;
-        if (next) send(file, next, next->unsent & -next->unsent);
-        else __atomic_store_n(&file->may_have_unsent, false, __ATOMIC_RELAXED);
-    }
+static bool is_ahead(const FileTier *file, int64_t expert) {
+    EACH_BUFFER(buffer, file)
+    if (buffer->state == AHEAD && buffer->holds == expert) return true;
+    return false;
 }
 
 // Gives the expert the longest idle buffer, and reads nothing yet. Returns NULL if there is none, or if it has one.
 static ReadBuffer *take_buffer(FileTier *file, int64_t expert, int state) {
+    if (is_ahead(file, expert)) return NULL;
     ReadBuffer *oldest = NULL;
     int64_t bytes = file->setup.slot_bytes[expert / file->setup.experts], others = 0, ahead = 0;
     EACH_BUFFER(buffer, file) {
         if (buffer->bytes != bytes) continue;
-        if (buffer->state == AHEAD && buffer->holds == expert) return NULL;
         buffer->state == AHEAD ? ahead++ : others++;
         if (buffer->state == IDLE && !buffer->in_flight && (!oldest || buffer->sequence < oldest->sequence)) oldest = buffer;
     }
     if (!oldest || (state == AHEAD && ahead + 1 >= others)) return NULL;  // Predictions leave half to real misses.
     oldest->holds = expert, oldest->state = state, oldest->sequence = ++file->reads, oldest->unsent = ALL_PARTS, oldest->failed = false;
     return oldest;
+}
+
+// Gives the next guess for a later layer a buffer. Returns NULL if there is no guess, or no room yet.
+static ReadBuffer *take_guess(FileTier *file) {
+    while (file->guess != file->guesses_end && (*file->guess / file->setup.experts <= file->layer || is_ahead(file, *file->guess))) file->guess++;
+    return file->guess == file->guesses_end ? NULL : take_buffer(file, *file->guess, AHEAD);
+}
+
+static void send_predictions(FileTier *file) {
+    while (file->may_have_unsent && file->bytes_in_flight < (file->guess == file->guesses_end ? BUSY_BYTES : GUESS_BYTES)) {
+        ReadBuffer *next = NULL;
+        EACH_BUFFER(buffer, file)
+        if (buffer->unsent && (!next || buffer->sequence < next->sequence)) next = buffer;
+        if (!next && !(next = take_guess(file))) {
+            __atomic_store_n(&file->may_have_unsent, file->guess != file->guesses_end, __ATOMIC_RELAXED);
+            return;
+        }
+        send(file, next, next->unsent & -next->unsent);
+    }
 }
 
 // Notes the reads that have landed. It releases the lock while it waits for them.
@@ -204,6 +221,13 @@ void file_expect(FileTier *file, const int64_t *experts, int64_t count) {
     lock_release(&file->lock);
 }
 
+void file_guess(FileTier *file, const int64_t *experts, int64_t count) {
+    lock_take(&file->lock);
+    file->guess = experts, file->guesses_end = experts + count, file->layer = -1;
+    __atomic_store_n(&file->may_have_unsent, true, __ATOMIC_RELAXED);
+    lock_release(&file->lock);
+}
+
 bool file_has_landed(FileTier *file, const ReadBuffer *buffer, int parts) { return file->queue && !(buffer->in_flight & parts) && !buffer->failed; }
 
 // Faulting the pages in here times the wait.
@@ -238,6 +262,7 @@ void file_release(FileTier *file, ReadBuffer *buffer) {
 int file_settle(FileTier *file) {
     lock_take(&file->lock);
     drop_predictions(file, INT64_MAX);
+    file->guess = file->guesses_end = NULL;
     int error = file->error;
     if (error != ETIMEDOUT) file->error = 0;
     await_zero(file, &file->bytes_in_flight, -1);

@@ -24,6 +24,7 @@ _SIGNATURES = {
     "file_close": (None, [c_void_p]),
     "file_fetch": (c_void_p, [c_void_p, c_int64, c_bool]),
     "file_expect": (None, [c_void_p, c_void_p, c_int64]),
+    "file_guess": (None, [c_void_p, c_void_p, c_int64]),
     "file_wait": (c_int, [c_void_p, c_void_p, c_int64]),
     "file_settle": (c_int, [c_void_p]),
     "file_read": (c_int, [c_void_p, c_void_p, c_void_p, c_void_p, c_int64]),

@@ -14,6 +14,7 @@ from strata.engine.tiering import Tiering
 from strata.models.model import Model
 from strata.models.weights import HeadWeights, Weights
 from strata.planner.plan import Plan
+from strata.policies.recall import Recall
 from strata.tiers.store import TieredStore
 
 _KEPT_CHUNKS = 16  # A prompt's last chunk may have any width, so only the latest of those programs are kept.
@@ -44,6 +45,7 @@ class Executor:
         self._usual_widths = dict.fromkeys([*short, self._chunk, longest, min(PROMPT_TOKENS - 1, self._chunk)])
         self._model, self._in_passes_s = model, 0.0
         self._knows_experts = plan.device != "reference" and len(model.known_experts([])) > 0
+        self._recall = Recall(store.layout.layers, plan.skip_rank or store.layout.top_k) if plan.recalls else None
         self.between_windows_s = 0.0  # The scheduler adds to it, by `python_clock`.
 
     def prepare(self, widest: int) -> None:
@@ -70,7 +72,8 @@ class Executor:
     def windows(self, batch: Batch) -> Output:
         """Runs one decode pass. Its logits hold until the next pass or commit."""
         self.tiering.before_window()
-        output = self._run(self._window_of(sum([len(tokens) for _, tokens in batch]), len(batch)), batch)
+        rows = sum([len(tokens) for _, tokens in batch])
+        output = self._run(self._window_of(rows, len(batch)), batch, has_drafts=rows > len(batch))
         self.tiering.after_window(output)
         return output
 
@@ -89,18 +92,22 @@ class Executor:
     def counters(self) -> dict[str, float]:
         return self.tiering.counters() | self._backend.counters() | {"between_windows_ms": 1e3 * self.between_windows_s}
 
-    def _run(self, program: Program, batch: Batch) -> Output:
-        segments, rows = [], 0
+    def _run(self, program: Program, batch: Batch, has_drafts: bool = False) -> Output:
+        segments, rows = [], list[int]()
         for sequence, tokens in batch:
             check_tokens(tokens, self._model.vocabulary)  # Drafts may come from a user's own policy.
             assert sequence.position + len(tokens) <= self._positions
             self.pool.reserve(sequence.slot, sequence.position + len(tokens))
-            segments.append(sequence.segment(tokens, rows))
-            rows += len(tokens)
+            segments.append(sequence.segment(tokens, len(rows)))
+            rows += tokens
         started = time.perf_counter()
-        if self._knows_experts and rows <= MAX_WINDOW:  # A longer chunk needs more than the read buffers hold.
-            self.store.expect(self._model.known_experts([token for _, tokens in batch for token in tokens]))
+        if self._knows_experts and len(rows) <= MAX_WINDOW:  # A longer chunk needs more than the read buffers hold.
+            self.store.expect(self._model.known_experts(rows))
+        if self._recall and has_drafts:  # Plain decoding gains nothing, since its misses are mostly new tokens'.
+            self.store.guess(self._recall.routed(rows))
         output = program(*segments)
         self._in_passes_s += time.perf_counter() - started
         self.store.file.check_unchanged()  # If the file has changed, the pass may have read wrong weights.
+        if self._recall:
+            self._recall.observe(rows, output.routed)
         return output

@@ -59,6 +59,7 @@ class Plan:
     adapt_async: bool = False
     lookahead: Spec = field(default_factory=lambda: spec_of(Never))
     speculation: Spec = field(default_factory=lambda: spec_of(Plain))
+    recalls: bool = False  # If set, a drafted window reads ahead the experts that its tokens had last time.
     model_path: str = ""
     profile_path: str = ""
 

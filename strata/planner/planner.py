@@ -150,6 +150,8 @@ def with_policies(config: EngineConfig, plan: Plan, tiers: NDArray[np.uint8], wh
     plan = replace(plan, tier=spec_of(Follow if moves else Static), adapt_async=bool(is_async))
     lookahead = make_policy("lookahead", plan.lookahead)
     is_free = type(lookahead) is Auto and lookahead.device != "cpu" and lookahead.switch != 0
+    drafts = make_policy("speculation", plan.speculation).widest > 1
+    plan = replace(plan, recalls=is_free and drafts and on_file > 0 and plan.device != "reference")
     if is_free and plan.vram_cache and plan.device == "cuda":
         why["lookahead"] = "PCIe can fill the cache while the dense layers run"
         return replace(plan, lookahead=spec_of(Preload, **asdict(lookahead)))
@@ -164,6 +166,7 @@ def explain(plan: Plan, layout: ExpertSizes, tiers: NDArray[np.uint8], why: dict
     vram, ram, file = (int((tiers == tier).sum()) for tier in Tier)
     cached = f" and {slots:,} cached" if (slots := int(plan.cache_slots(layout).sum())) else ""
     why = {"lookahead": lookahead.decide(tiers).reason} | why
+    speculation = _name(make_policy("speculation", plan.speculation)).replace("plain", "off")
     chosen = {
         "device": plan.device,
         "threads": f"{plan.threads}, with {plan.simd} kernels",
@@ -172,7 +175,7 @@ def explain(plan: Plan, layout: ExpertSizes, tiers: NDArray[np.uint8], why: dict
         "chunk": f"{plan.longest_chunk} tokens",
         "tier": _name(make_policy("tier", plan.tier)) + ", in the background" * plan.adapt_async,
         "lookahead": _name(lookahead).replace("auto", "on") if lookahead.decide(tiers).predicts else "off",
-        "speculation": _name(make_policy("speculation", plan.speculation)).replace("plain", "off"),
+        "speculation": speculation + ", with its experts read ahead" * plan.recalls,
         "experts": f"{vram:,} locked{cached} in VRAM, {ram:,} in RAM, {file:,} on file",
     }
     if not layout.layers:

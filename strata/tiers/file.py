@@ -79,6 +79,11 @@ class FileTier:
         """Starts the reads that the next pass is sure to need. That pass must follow at once."""
         self._library.file_expect(self.handle, address_of(experts), len(experts))
 
+    def guess(self, experts: NDArray[np.int64]) -> None:
+        """Has the next pass read these ahead, in order, while the disk has time for them."""
+        self._guessed = experts  # Native code points into it.
+        self._library.file_guess(self.handle, address_of(experts), len(experts))
+
     def stage(self, expert: int) -> list[int]:
         parts = np.zeros(3, np.uint64)
         self.check(self._library.file_stage(self.handle, expert, address_of(parts)))

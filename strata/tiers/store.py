@@ -118,8 +118,16 @@ class TieredStore(Store):
 
     def expect(self, routed: NDArray[np.int32]) -> None:
         """Takes the first layers' [layers, tokens, top_k] experts, and starts the reads for the pass that follows."""
+        self.file.expect(self._on_file(routed))
+
+    def guess(self, routed: NDArray[np.int16]) -> None:
+        """Takes the [layers, tokens, ranks] experts that the next pass will probably need."""
+        self.file.guess(self._on_file(routed))
+
+    def _on_file(self, routed: NDArray[np.int16] | NDArray[np.int32]) -> NDArray[np.int64]:
         experts = np.unique(routed + self.layout.experts * np.arange(len(routed))[:, None, None])
-        self.file.expect(experts[self.tiers.flat[experts] == Tier.FILE])
+        on_file: NDArray[np.int64] = experts[self.tiers.flat[experts] == Tier.FILE]
+        return on_file
 
     def allocate_cache(self, count: int) -> int:
         return self.memory.allocate_vram(count)

@@ -15,6 +15,7 @@ from strata.planner.planner import propose
 from strata.policies.lookahead import Always, Auto, Never
 from strata.policies.placement import Adaptive
 from strata.policies.specs import spec_of
+from strata.policies.speculation import Lookup
 from strata.tiers.budget import Budget
 from tests.engine.test_pitfalls import Pinner
 from tests.planner.described import AMPLE, MIB, Planned, gpu, machine, with_headroom
@@ -37,6 +38,14 @@ def test_on_a_cpu_experts_move_only_if_some_are_on_file(plan_for):
     assert short.policies == ("Follow", "Never", "Plain") and "lookahead   off: on the CPU" in short.explanation
     assert f"follow: {short.on_file} experts are on file" in short.explanation and 100 < short.on_file < 120
     assert not (short.plan.adapt_async or short.cached or short.warnings or ample.warnings)
+
+
+def test_drafts_read_ahead_only_from_a_file_tier_and_with_no_policy_named(plan_for):
+    drafting = partial(plan_for, speculation=spec_of(Lookup))
+    planned = drafting(ram=HALF)
+    assert planned.plan.recalls and "lookup, with its experts read ahead" in planned.explanation
+    named = drafting(ram=HALF, lookahead=spec_of(Never)), drafting(ram=HALF, tier=spec_of(Adaptive))
+    assert not any(each.plan.recalls for each in (drafting(), plan_for(ram=HALF), *named))
 
 
 def test_with_ample_ram_all_of_vram_is_a_cache_with_preload(plan_for):

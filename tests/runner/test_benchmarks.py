@@ -31,8 +31,8 @@ def test_with_no_gpu_the_long_context_says_what_to_do(monkeypatch, capsys):
 @pytest.mark.parametrize(("given", "pack"), [("threads=1", ["pack=synthetic"]), ("pack.path=a.gguf", [])])
 def test_widths_needs_a_model_with_a_head(monkeypatch, given, pack):
     commands = []
-    monkeypatch.setattr(speculation, "compare", lambda drafter, windows, *overrides: commands.append(overrides) or [])
-    speculation.widths(["2"], [given])
+    monkeypatch.setattr(speculation, "compare", lambda *arguments: commands.append(arguments[3:]) or [])
+    speculation.widths(["2"], "speculation=none", [given])
     assert commands == [(*pack, given)]
 
 
