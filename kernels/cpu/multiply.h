@@ -4,6 +4,7 @@
 
 #include "../steps.h"
 #include "group.h"
+#include "prefetch.h"
 
 enum { MAX_BAND = 64, MAX_BATCH = 192 };  // One call of multiply takes at most this many rows and tokens.
 
@@ -12,12 +13,6 @@ typedef struct {
     const float *values;
     const InputGroup *groups;
 } Input;
-
-enum { CACHE_LINE = 64, PREFETCH_AHEAD = 4096 };
-
-INLINE void prefetch(const uint8_t *reading, int bytes) {
-    for (int line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch(reading + PREFETCH_AHEAD + line);
-}
 
 bool is_block_format(int64_t format);
 

@@ -15,7 +15,7 @@ ON_BOTH = {
     "signal": "SIGINT SIGTERM SIG_DFL SIG_IGN getsignal signal",
 }
 OPTIONS = {"pass_fds", "preexec_fn", "process_group", "start_new_session", "creationflags"}
-C_HEADERS = "errno float immintrin limits math stdalign stdatomic stdbool stddef stdint stdlib string".split()  # noqa: SIM905
+C_HEADERS = "cpuid errno float immintrin limits math stdalign stdatomic stdbool stddef stdint stdlib string".split()  # noqa: SIM905
 
 
 def python_faults(source):
