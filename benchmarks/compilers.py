@@ -70,9 +70,8 @@ def main() -> None:
             with engine_by("", model, simd) as ours, engine_by(options.cc, model, simd) as theirs:
                 pairs = rounds(ours, theirs, options.seconds)
             phases = [[(a[phase], b[phase]) for a, b in pairs] for phase in range(2)]
-            print(
-                f"| {model.stem} | {simd} | {len(pairs)} {paired_row(phases[0])}{paired_row(phases[1])[1:]}", flush=True
-            )
+            prompt, decode = map(paired_row, phases)
+            print(f"| {model.stem} | {simd} | {len(pairs)} {prompt}{decode.removeprefix('|')}", flush=True)
             intervals = [paired_ratio(phase).interval for phase in phases]
             slower |= any(each and each[1] < 1 - TOLERANCE for each in intervals)
     if slower:

@@ -1,4 +1,4 @@
-"""Times speculation against plain decoding, in interleaved rounds of fresh processes.
+"""Times speculation against plain decoding or another baseline, in interleaved rounds of fresh processes.
 
 python -m benchmarks.speculation lookup device=cpu     # Granite: repeating a passage, editing it, and free prose
 python -m benchmarks.speculation widths device=cuda    # the synthetic model's MTP head, by window width
@@ -83,12 +83,11 @@ def main() -> None:
     parser.add_argument("study", choices=["lookup", "widths"])
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for strata-run")
     parser.add_argument("--windows", help="as 3,8,auto. By default auto for lookup, and all for widths")
-    parser.add_argument("--baseline", default="speculation=none", help="the first arm's overrides, apart by spaces")
+    parser.add_argument("--baseline", default="speculation=none", help="the first arm's overrides, with spaces between")
     arguments = parser.parse_intermixed_args()
     study, windows = (lookup, ["auto"]) if arguments.study == "lookup" else (widths, WINDOWS)
-    arms = study(
-        arguments.windows.split(",") if arguments.windows else windows, arguments.baseline, arguments.overrides
-    )
+    windows = arguments.windows.split(",") if arguments.windows else windows
+    arms = study(windows, arguments.baseline, arguments.overrides)
     hashes = {result["answer_hash"] for arm in arms for result in arm}
     print("The answers are the same." if len(hashes) == 1 else "The answers differ.")
     if arms[0][0]["synthetic"]:

@@ -33,7 +33,8 @@ void file_go_on(FileTier *file);  // Reads the predictions' next matrices, if th
 // Starts reads that the coming pass is sure to need, as far as there is room.
 void file_expect(FileTier *file, const int64_t *experts, int64_t count);
 
-// Takes the experts that the coming pass will probably need, by layer. It reads them as it does predictions, and keeps the list until it settles.
+// Takes the experts that the coming pass will probably need, in order of layers, and reads them as it does predictions.
+// The list must stay until the pass has settled.
 void file_guess(FileTier *file, const int64_t *experts, int64_t count);
 
 // `parts` has a bit for each matrix. The wait returns 0 or an errno, which is ENODATA if the file ends early.

@@ -65,7 +65,6 @@ INLINE void score_keys(float (&scores)[2][4], const Queries &queries, const uint
     }
 }
 
-// One split's sums for one query, before the division.
 typedef SplitSums<HEAD_SIZE> Partial;
 
 typedef float Mixes[WARPS][ROWS][STEP_WIDTH + 1];

@@ -100,7 +100,6 @@ INLINE void sum_over_warps(float (&scores)[2][4], int turn) {
     }
 }
 
-// One split's sums for one query, before the division.
 typedef SplitSums<VALUE_SIZE> Partial;
 
 INLINE float sink_of(const LatentAttention &s, int head, float largest) { return s.sinks ? expf(s.sinks[head] - largest) : 0; }

@@ -77,7 +77,7 @@ struct Softmax {
     }
 };
 
-// A query's sums over the cells that one block has seen.
+// One split's sums for one query, before the division.
 template <int SIZE>
 struct SplitSums {
     float mix[SIZE], largest, total;

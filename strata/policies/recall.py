@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-_ENTRIES = 4093  # Tokens share these by their remainder.
+_ENTRIES = 4093  # Tokens with the same remainder share an entry, which bounds the memory.
 
 
 class Recall:
