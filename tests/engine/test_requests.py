@@ -137,12 +137,8 @@ def places(scheduler):
     }
 
 
-@pytest.fixture
 def ctrl_c():
-    """A shell starts a job in the background with SIGINT ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, handler)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +151,7 @@ def ctrl_c():
         ("move's copy", "Ctrl-C"),
     ],
 )
-def test_a_retry_after_an_interrupt_gives_the_same_bits(engine, plain, ctrl_c, place, fault):
+def test_a_retry_after_an_interrupt_gives_the_same_bits(engine, plain, place, fault):
     seen, reading = threading.Event(), threading.Event()
 
     def fail():

@@ -3,6 +3,8 @@
 import threading
 import time
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -92,27 +94,30 @@ def test_every_engine_gets_the_same_figures_from_the_same_times():
     assert metrics_of(readings)["total_tok_s"] == metrics_from(answers)["total_tok_s"] == 303 / 212
 
 
-def overlapped(outcome):
-    return outcome["metrics"]["workload_s"] < sum(each["metrics"]["workload_s"] for each in outcome["requests"])
+@pytest.fixture
+def together_s(monkeypatch):
+    """The time of any requests that are kept in flight together. A real clock would show how busy the machine is."""
+    monkeypatch.setattr("strata.runner.arm.in_flight.time", SimpleNamespace(perf_counter=count(0, 1000).__next__))
+    return 1000
 
 
-def test_streams_on_strata_give_the_answers_and_counts_of_one(job_of, tmp_path, capfd):
+def test_streams_on_strata_give_the_answers_and_counts_of_one(job_of, together_s, tmp_path, capfd):
     alone = child.run_job(job_of("workload.warmup_tokens=2", "workload.max_tokens=48"), tmp_path)
     shown = capfd.readouterr().out
     streams = job_of("workload.warmup_tokens=2", "workload.max_tokens=48", "workload.concurrency=3")
     together = child.run_job(streams, tmp_path)
     assert together["answer_hash"] == alone["answer_hash"] and capfd.readouterr().out == shown
-    assert overlapped(together) and not streams.warnings
+    assert together["metrics"]["workload_s"] == together_s != alone["metrics"]["workload_s"] and not streams.warnings
     assert all(together["metrics"][key] == alone["metrics"][key] for key in ("decode_tokens", "prompt_tokens"))
     assert together["metrics"]["tokens_per_window"] > 1.5 > alone["metrics"]["tokens_per_window"]
 
 
 @needs_llamacpp
-def test_llamacpp_gets_a_slot_for_each_stream(job_of, tmp_path, monkeypatch, capfd):
+def test_llamacpp_gets_a_slot_for_each_stream(job_of, together_s, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("strata.runner.llamacpp.trials.cached", lambda name, build: trial_file(tmp_path, name, build))
     job = job_of("workload.warmup_tokens=2", "workload.concurrency=3")
     theirs, ours = child.run_job(replace(job, llamacpp_bin=str(PROGRAM.parent)), tmp_path), child.run_job(job, tmp_path)
-    assert theirs["answer_hash"] == ours["answer_hash"] and overlapped(theirs)
+    assert theirs["answer_hash"] == ours["answer_hash"] and theirs["metrics"]["workload_s"] == together_s
     assert "--parallel 3" in theirs["decisions"]["flags"] and "at 3 streams" in theirs["decisions"]["flags_reason"]
 
 
@@ -122,13 +127,13 @@ def test_each_slot_of_llamacpp_holds_the_longest_request(concurrency, context):
     assert common_flags(NEW, job).items() >= {"--parallel": str(concurrency), "--ctx-size": str(context)}.items()
 
 
-def test_a_server_has_that_many_requests_at_once(tmp_path, capfd):
+def test_a_server_has_that_many_requests_at_once(together_s, tmp_path, capfd):
     with test_server.running() as server:
         server.together = threading.Barrier(2)
         job = test_server.job_of(server.url, "workload.limit=4", "workload.concurrency=2", "workload.warmup_tokens=2")
         outcome = child.run_job(job, tmp_path)
-    assert [each["name"] for each in outcome["requests"]] == ["en", "ja", "zh", "de"] and overlapped(outcome)
-    assert outcome["metrics"]["total_tok_s"] * outcome["metrics"]["workload_s"] == pytest.approx(16)
+    assert [each["name"] for each in outcome["requests"]] == ["en", "ja", "zh", "de"]
+    assert outcome["metrics"].items() >= {"workload_s": together_s, "total_tok_s": 16 / together_s}.items()
 
 
 def test_a_server_that_dies_under_several_streams_gives_its_status(tmp_path, monkeypatch):

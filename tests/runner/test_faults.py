@@ -77,7 +77,6 @@ def test_a_process_that_hangs_is_ended_and_its_log_says_where(strata_run, tmp_pa
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_a_stopped_sweep_leaves_no_child_and_resumes(strata_run, tmp_path, how):
     """test_cluster.py sends SIGTERM."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job passes on that it ignores it
     marker, arguments = tmp_path / "hanging", ["-m", *FAULTY, "+tier.fault=none,hang", "repeats=1"]
     runner = strata_run.start(*arguments, HANG_MARKER=str(marker))
     try:
