@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -59,10 +59,15 @@ class Memory:
         self._mappings: list[NDArray[np.uint8]] = []
         self._slab_rest = range(0)
         self._read: Callable[[Tensor, NDArray[np.uint8]], object] = lambda tensor, out: tensor.read(out)
+        self._toucher = ThreadPoolExecutor(1, "toucher")
 
     def allocate_ram(self, count: int) -> int:
         """Returns page-aligned host memory for expert slots."""
         return self._map(count, huge_pages=True)
+
+    def touch_ahead(self, count: int) -> Future[NDArray[np.uint8]]:
+        """Makes an array in the background, since first touching its pages takes far longer than a copy to it."""
+        return self._toucher.submit(np.ones, count, np.uint8)
 
     def pin(self, address: int, count: int) -> bool:
         """Lets a GPU reach a range of RAM. Returns False if that is refused."""
@@ -130,6 +135,7 @@ class Memory:
             read.result()
 
     def close(self) -> None:
+        self._toucher.shutdown()
         self._mappings.clear()
         self._slab_rest = range(0)
 

@@ -266,6 +266,9 @@ class StatePool(Protocol):
 
     def copy_block(self, target: int, source: int) -> None: ...
 
+    def prepare_checkpoint(self) -> None:
+        """Starts to make room for the next checkpoint, which is then quicker."""
+
     def checkpoint(self, slot: int) -> Checkpoint:
         """Copies all state that is not kept by position, with the first row of each saved activation that is kept."""
 

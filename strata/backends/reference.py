@@ -71,6 +71,9 @@ class ReferenceStates:
         for rows in self.pool.values():
             rows |= {at + (target - source) * KV_BLOCK: row for at, row in rows.items() if at // KV_BLOCK == source}
 
+    def prepare_checkpoint(self) -> None:
+        """Does nothing, since a checkpoint copies no tensor."""
+
     def checkpoint(self, slot: int) -> State:
         return {shape: dict(rows) for shape, rows in self.own[slot].items()}
 

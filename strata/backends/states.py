@@ -1,7 +1,8 @@
 """The state of all sequences, apart from the weights: a slot of recurrent state for each, and one pool of KV blocks."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from concurrent.futures import Future
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,7 @@ class NativeStates:
         self._cells: list[Rows] = []  # Each state that is kept by position has the rows of the pool's first block.
         self._shelves: list[tuple[int, int, int]] = []  # A kept row has its address, its copies' address, and bytes.
         self._saved_slot = 0  # The kept rows are this slot's.
+        self._spare: Future[NDArray[np.uint8]] | None = None  # The next checkpoint goes there.
         for shape in shapes:
             if isinstance(shape, AttentionShape | IndexerShape) and shape.rope.dimensions:
                 table, rope = shape.rope.frequencies(), shape.rope
@@ -56,8 +58,14 @@ class NativeStates:
         self._memory.copy_rows((_run(rows, target, 1), _run(rows, source, 1)) for rows in self._cells)
         self._forget_resident_pages()
 
+    def prepare_checkpoint(self) -> None:
+        self._spare = self._spare or self._memory.touch_ahead(self.checkpoint_bytes)
+
     def checkpoint(self, slot: int) -> list[NDArray[np.uint8]]:
-        copies = [np.empty(size, np.uint8) for _, size in self._recurrent]
+        spare, self._spare = self._spare, None
+        whole = spare.result() if spare else np.empty(self.checkpoint_bytes, np.uint8)
+        bounds = accumulate((size for _, size in self._recurrent), initial=0)
+        copies = [whole[start:end] for start, end in pairwise(bounds)]
         self._memory.copy_all([(address_of(copy), at, copy.size) for copy, at in self._places(copies, slot)])
         return copies
 

@@ -8,7 +8,15 @@ from dataclasses import replace
 
 from strata.errors import StrataError, whole_number
 from strata.platform.console import END_OF_INPUT, is_terminal
-from strata.platform.terminal import as_unicode, config_parser, importing, output_is_lost, read_arguments, run_command
+from strata.platform.terminal import (
+    as_unicode,
+    config_parser,
+    for_good,
+    importing,
+    output_is_lost,
+    read_arguments,
+    run_command,
+)
 
 _log = logging.getLogger("strata.cli.chat")  # Under `python -m`, __name__ is no part of strata's log.
 _MOST_PIPED, _IDLE_S = 64 << 20, 2
@@ -58,7 +66,7 @@ def _chat(arguments: argparse.Namespace) -> int:
     prompt, system = None if is_interactive else _whole_prompt(arguments.prompt), as_unicode(arguments.system)
 
     logging.getLogger("strata.chat").setLevel(logging.WARNING)  # A server's notes on its cache would break the lines.
-    with open_engine(config, chats=True) as engine:
+    with for_good(open_engine(config, chats=True)) as engine:
         responder, context = Responder(engine, defaults), engine.plan.max_context
         if prompt is None:
             Session(responder, system, arguments.think).run()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from strata.errors import StrataError
 from strata.platform.console import is_terminal
-from strata.platform.terminal import config_parser, importing, read_arguments, run_command
+from strata.platform.terminal import config_parser, for_good, importing, read_arguments, run_command
 
 if TYPE_CHECKING:
     from strata.config.compose import SweepRequest
@@ -68,7 +68,11 @@ def _serve_http(request: "SweepRequest", port: int) -> None:
     config, defaults = everyday(request)
     key = os.environ.pop("STRATA_API_KEY", "").strip()  # No child process needs it.
     # The port comes first, so that a busy one is refused before the load.
-    with HttpServer(request.host, port, key) as server, _recorder(request) as recorder, open_engine(config) as engine:
+    with (
+        HttpServer(request.host, port, key) as server,
+        _recorder(request) as recorder,
+        for_good(open_engine(config)) as engine,
+    ):
         server.serve(Responder(engine, defaults), recorder)
         with suppress(KeyboardInterrupt):  # This is how a server is meant to end, and SIGTERM raises it too.
             _log.info(f"Serving at {server.url} with a context of {engine.plan.max_context:,} tokens. Ctrl-C stops it.")
@@ -96,7 +100,7 @@ def _serve_lines(request: "SweepRequest") -> None:
     config = read_config(keys, workload["prompt_cache"])
     config = replace(config, parallel=config.parallel or 1)  # A script takes DONE's times for one request's alone.
     try:
-        with _recorder(request) as recorder, open_engine(config) as engine:
+        with _recorder(request) as recorder, for_good(open_engine(config)) as engine:
             LineServer(engine, defaults, workload["ignore_eos"], replies, recorder).serve(requests)
     except BrokenPipeError as error:
         raise StrataError("The client has closed standard output.") from error

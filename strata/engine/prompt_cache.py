@@ -147,6 +147,8 @@ class PromptCache:
         slot.is_busy = False
         if self._archive and slot.reusable is None:
             self._archive.save(slot.update(), slot.index, slot.is_current)
+        if slot.breaks and not any(each.is_busy for each in self.slots):  # The next turn will save its state too.
+            self._states.prepare_checkpoint()
 
     def suspend(self, slot: Slot) -> None:
         """Parks a running conversation, whose place only its own continuation may take."""

@@ -133,7 +133,8 @@ def footprint(plan: Plan, facts: ModelFacts, chunk: int) -> Footprint:
     drafting = [(head.fill, rows, False), (head.first_draft, 1, True)] if head else []
     backend.record_all(states, [*drafting, (weights.all_logits, MAX_WINDOW, True), (weights.last_logits, rows, False)])
     size = states.checkpoint_bytes
-    backend.memory.on_host["prompt cache"] = plan.prompt_cache * checkpoints_kept(MAX_CHECKPOINTS, size) * size
+    checkpoints = checkpoints_kept(MAX_CHECKPOINTS, size) + 1  # Room for the next is made ahead.
+    backend.memory.on_host["prompt cache"] = plan.prompt_cache * checkpoints * size
     parked = -(-plan.max_context // KV_SPAN) * states.span_bytes + checkpoints_kept(PARKED_CHECKPOINTS, size) * size
     return Footprint(backend.memory.on_device, backend.memory.on_host, plan.prompt_cache * parked)
 

@@ -13,12 +13,13 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from strata.errors import StrataError
 from strata.platform.console import INTERRUPTS, READER_IS_GONE, is_terminal, prepare_output
 from strata.platform.system import IS_WINDOWS, require_supported_system
 
+_Loaded = TypeVar("_Loaded")
 _REMEMBERED = 10_000  # Only this many messages are remembered, since a server may run for months.
 # Every escape sequence begins with a C0 or C1 control. The last two would make a line read backwards.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
@@ -111,6 +112,12 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def for_good(loaded: _Loaded) -> _Loaded:
+    """A command keeps its model to the end. Walking the recorded passes would hold a request up by over 0.1 s."""
+    gc.freeze()
+    return loaded
 
 
 def output_is_lost() -> bool:

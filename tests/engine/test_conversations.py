@@ -29,6 +29,9 @@ class Tape:
     def assign_blocks(self, slot, blocks, first):
         assert blocks == list(range(first, first + len(blocks)))  # So a position is its own place in the pool.
 
+    def prepare_checkpoint(self):
+        pass
+
     def checkpoint(self, slot):
         return list(self.state)
 

@@ -167,6 +167,20 @@ def test_no_history_of_requests_changes_a_bit(engines, requests):
     assert answer(cached, [*sequence, 1], 2) == answer(plain, [*sequence, 1], 2)
 
 
+@pytest.mark.parametrize(("name", "remembers"), [("synthetic", True), ("synthetic", False), ("granitemoe", True)])
+def test_a_later_turn_saves_its_state_in_ram_that_was_made_ready(tmp_path_factory, name, remembers):
+    path, _ = files_of(name, tmp_path_factory)
+    with speculating(path, Plain(), replace(ONE_THREAD, prompt_cache=remembers)) as engine:
+        ready, touch_ahead = [], engine.store.memory.touch_ahead
+        engine.store.memory.touch_ahead = lambda count: ready.append(touch_ahead(count)) or ready[-1]
+        for turn in (1, 2, 2, 3):  # A repeated prompt saves nothing, so it leaves that RAM to the next.
+            answer(engine, random_ids(90, END)[: 30 * turn], 2)
+        later = list(engine.scheduler.cache.slots[0].live.checkpoints.values())[1:]
+        assert len(ready) == (3 if (name, remembers) == ("synthetic", True) else 0)
+        for saved, room in zip(later, ready[:-1], strict=True):
+            assert all(part.base is room.result() for part in saved.state)
+
+
 @pytest.mark.parametrize(("tokens", "shown"), [(100, False), (5000, True)])
 def test_only_a_long_prompt_gets_a_bar(capfd, tokens, shown):
     with prompt_bar("[/ja]", tokens) as on_progress:

@@ -125,9 +125,9 @@ def test_the_plan_counts_the_buffers_of_every_window(sparse):
     assert backend.memory.on_device["work buffers"] == pytest.approx(counted, rel=0.05) and counted < 100 << 20
 
 
-def test_gemmas_checkpoints_take_at_most_a_gibibyte(sparse):
+def test_gemma_keeps_a_gibibyte_of_checkpoints_and_room_for_the_next(sparse):
     on_host = footprint(Plan(prompt_cache=True), sparse("gemma-4-26b"), 512).on_host
-    assert on_host["prompt cache"] == 4 * 25 * (1024 + 256) * 8 * 256 * 4  # 25 layers slide, with 8 heads of 256.
+    assert on_host["prompt cache"] == 5 * 25 * (1024 + 256) * 8 * 256 * 4  # 25 layers slide, with 8 heads of 256.
 
 
 def test_a_dense_model_that_is_held_to_a_small_card_is_refused_with_a_remedy(sparse):

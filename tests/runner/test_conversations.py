@@ -1,5 +1,6 @@
 """Conversations as a workload, and `workload=agent`."""
 
+import gc
 import json
 import os
 from dataclasses import replace
@@ -50,6 +51,18 @@ def prepared(model, *overrides):
 @pytest.fixture(scope="module")
 def agent():
     return read_requests(compose_request(["workload=agent"], False).arms[0].config["workload"])
+
+
+def test_no_garbage_collection_during_a_turn_walks_the_engine(saved, tmp_path, monkeypatch, capfd):
+    answers, walked = child._answers, []
+
+    def watched(engine, job):
+        walked.extend(each for each in gc.get_objects() if each is engine)
+        return answers(engine, job)
+
+    monkeypatch.setattr(child, "_answers", watched)
+    _, [job] = prepared(model_file("hermes"), f"workload.path={saved(TURNS[:1])}")
+    assert child.run_job(job, tmp_path)["requests"] and not walked
 
 
 def test_a_turn_reuses_the_one_before_it_across_a_side_request(saved, tmp_path, capfd):

@@ -12,6 +12,7 @@ from strata.engine.request import Event, Progress, Request, Tokens
 from strata.engine.scheduler import Scheduler
 from strata.pack.tokenizer import TextStream
 from strata.platform.memory import peak_rss_mib
+from strata.platform.terminal import for_good
 from strata.runner.arm import replaying
 from strata.runner.arm.answers import outcome_of, request_record, show, text_of, title
 from strata.runner.arm.in_flight import all_at_once, keep_in_flight
@@ -67,7 +68,7 @@ def _generate(job: Job, folder: Path) -> dict[str, Any]:
             "peak_rss_mib": peak,
         }
 
-    with open_engine(job.plan, open_pack(job)) as engine:
+    with for_good(open_engine(job.plan, open_pack(job))) as engine:
         load_s, residency = time.perf_counter() - start, {"start": engine.call(begin)}
         if warm_up := job.warm_up():
             all_at_once(lambda index: list(engine.submit(warm_up[index])), len(warm_up))
