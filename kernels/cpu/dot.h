@@ -25,13 +25,15 @@ INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm256_madd_epi16((Raw)pairs,
 INLINE Ints dot_lanes(const WeightGroup *w, const InputGroup *x, int bits, int zero) {
     int fitting = min(4, 1 << (8 - bits));  // This many pairs of products fit 16 bits: see `quantized`.
     Shorts pairs = {0};
-    Ints dot = {0};
+    Ints dot = bias_for(x, zero);
 #pragma GCC unroll 4
     for (int j = 0; j < 4; j++) {
         pairs += pairs_of(w->codes[j], x->codes[j]);
-        if ((j + 1) % fitting == 0) dot += add_pairs(pairs), pairs = (Shorts){0};
+        if ((j + 1) % fitting) continue;
+        dot += add_pairs(pairs), pairs = (Shorts){0};
+        if (fitting < 4) __asm__("" : "+x"(dot));  // Otherwise clang adds them in a tree, which is slower.
     }
-    return dot + bias_for(x, zero);
+    return dot;
 }
 
 #else
