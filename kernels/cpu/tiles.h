@@ -3,6 +3,9 @@
 #include "dot.h"
 #include "multiply.h"
 
+// A tile's inputs for this many groups stay in the first-level cache while a panel's rows pass over them.
+enum { SPAN = 2048 / GROUP };
+
 // Unpacked rows, and where the lanes of their products with a tile of tokens go.
 typedef struct {
     const WeightGroup *groups;
@@ -28,32 +31,39 @@ INLINE void multiply_two_rows(const WeightGroup *ready, int groups, int bits, in
 }
 #endif
 
+// Adds the products of a row's groups [begin, end) to `running`, which holds those of the groups before them.
+INLINE void multiply_span(const WeightGroup *row, int begin, int end, int bits, int zero, const Input *x, int tokens,
+                          Floats running[][TURNS]) {
+#pragma GCC unroll 2
+    for (int turn = 0; turn < TURNS; turn++) {  // The registers hold only one turn's sums.
+        Floats lanes[TILE];
+        const InputGroup *inputs[TILE];
+        for (int t = 0; t < tokens; t++) lanes[t] = begin ? running[t][turn] : (Floats){0}, inputs[t] = x[t].groups + begin + turn;
+        for (const WeightGroup *w = row + begin + turn; w < row + end; w += TURNS)
+#pragma GCC unroll 8
+            for (int t = 0; t < tokens; t++) {
+                accumulate(w, inputs[t], bits, zero, &lanes[t]);
+                inputs[t] = opaque(inputs[t] + TURNS);
+            }
+        for (int t = 0; t < tokens; t++) running[t][turn] = lanes[t];
+    }
+}
+
 INLINE void multiply_tile(const Panel *panel, int bits, bool offsets, const Input *x, int first, int tokens) {
     const WeightGroup *ready = panel->groups;
     int rows = panel->rows, groups = panel->row_groups, zero = offsets ? 0 : bits == 8 ? 128 : panel->zero;
     if (!offsets && !zero) __builtin_unreachable();
     f32x8 *sums = panel->sums + first * MAX_BAND;
-    int r = 0;
 #if LANES == 16
-    for (; r + 2 <= rows; r += 2, ready += 2 * groups) multiply_two_rows(ready, groups, bits, zero, x + first, tokens, sums + r);
+    for (; rows >= 2; rows -= 2, sums += 2, ready += 2 * groups) multiply_two_rows(ready, groups, bits, zero, x + first, tokens, sums);
 #endif
-    for (; r < rows; r++, ready += groups) {
-        Floats turns[TILE][TURNS];
-#pragma GCC unroll 2
-        for (int turn = 0; turn < TURNS; turn++) {  // The registers hold only one turn's sums.
-            Floats lanes[TILE];
-            const InputGroup *inputs[TILE];
-            for (int t = 0; t < tokens; t++) lanes[t] = (Floats){0}, inputs[t] = x[first + t].groups + turn;
-            for (const WeightGroup *w = ready + turn; w < ready + groups; w += TURNS)
-#pragma GCC unroll 8
-                for (int t = 0; t < tokens; t++) {
-                    accumulate(w, inputs[t], bits, zero, &lanes[t]);
-                    inputs[t] = opaque(inputs[t] + TURNS);
-                }
-            for (int t = 0; t < tokens; t++) turns[t][turn] = lanes[t];
+    Floats running[MAX_BAND][TILE][TURNS];
+    for (int begin = 0; begin < groups; begin += SPAN)
+        for (int r = 0, end = min(begin + SPAN, groups); r < rows; r++) {
+            Floats(*own)[TURNS] = running[groups > SPAN ? r : 0];  // Short rows leave the cache to the inputs.
+            multiply_span(ready + r * groups, begin, end, bits, zero, x + first, tokens, own);
+            for (int t = 0; end == groups && t < tokens; t++) sums[t * MAX_BAND + r] = fold_lanes(own[t]);
         }
-        for (int t = 0; t < tokens; t++) sums[t * MAX_BAND + r] = fold_lanes(turns[t]);
-    }
 }
 
 // A constant count of tokens keeps the sums in registers.

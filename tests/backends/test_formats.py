@@ -71,7 +71,7 @@ def test_embed_decodes_exactly(bench, settings, type):
 @on_every_kernel
 @pytest.mark.parametrize("type", TYPES)
 def test_matmul_is_right_to_rounding_and_the_same_at_every_width(bench, type):
-    shapes = [(3, 32), (5, 64), (37, 160), (67, 320), (7, 352), (1, 256), (9, 640), (67, 2560), (3, 4352)]
+    shapes = [(3, 32), (5, 64), (37, 160), (67, 320), (7, 352), (1, 256), (9, 640), (5, 2080), (67, 2560), (3, 4352)]
     bench.open()
     for rows, cols in (shape for shape in shapes if shape[1] % by_name(type).block == 0):
         x, (matrix, weights) = exact_inputs(37, cols), bench.random(type, (rows, cols))
