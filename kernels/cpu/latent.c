@@ -5,7 +5,7 @@
 #include "host.h"
 #include "simd.h"
 
-enum { HEADS = 8, TILE = 16, SPLITS = 4, TOKENS_PER_JOB = 8 };
+enum { HEADS = 8, TOGETHER = 4, TILE = 16, SPLITS = 4, TOKENS_PER_JOB = 8 };
 
 // It is finite, so that a range without cells fades without a NaN.
 #define LOWEST -1e30f
@@ -48,24 +48,35 @@ typedef struct {
 
 INLINE Partial *partial_at(const LatentAttention *s, void *partials, int64_t index) { return (Partial *)((f32x8 *)partials + index * (2 + s->value_size)); }
 
-// `keys` has whole groups of 8 cells, of which `count` are attended to.
-static void absorb(const LatentAttention *s, const f32x8 *q, float (*keys)[MAX_LATENT_SIZE], int count, Partial *partial) {
-    f32x8 weights[TILE], top = partial->largest;
-    for (int first = 0; first < count; first += 8) {
-        f32x8 scores[8] = {0};
-        for (int i = 0; i < s->head_size; i++)
-            for (int c = 0; c < 8; c++) scores[c] = fmadd(splat(keys[first + c][i]), q[i], scores[c]);
-        for (int c = 0; c < 8; c++) top = max8(weights[first + c] = scores[c] * (float)s->scale, top);
-    }
+typedef f32x8 Query[MAX_LATENT_SIZE];
+
+// Turns scores into weights. Returns what rescales the earlier tiles' sums.
+INLINE f32x8 weigh(f32x8 *scores, int count, Partial *partial) {
+    f32x8 top = partial->largest;
+    for (int c = 0; c < count; c++) top = max8(scores[c], top);
     f32x8 fade = exp8(partial->largest - top);
     partial->largest = top, partial->total *= fade;
-    for (int c = 0; c < count; c++) partial->total += weights[c] = exp8(weights[c] - top);
-    for (int i = 0; i < s->value_size; i += 8) {
+    for (int c = 0; c < count; c++) partial->total += scores[c] = exp8(scores[c] - top);
+    return fade;
+}
+
+// Adds `count` keys, which are filled up to a multiple of 8, for one group of heads or two. Two share each broadcast.
+INLINE void absorb(const LatentAttention *s, Query *q, int groups, float (*keys)[MAX_LATENT_SIZE], int count, Partial **partials) {
+    int width = 8 / groups;  // Eight sums fit the registers.
+    f32x8 weights[2][TILE], fades[2];
+    for (int first = 0; first < count; first += width) {
+        f32x8 scores[8] = {0};
+        for (int i = 0; i < s->head_size; i++)
+            for (int n = 0; n < 8; n++) scores[n] = fmadd(splat(keys[first + n % width][i]), q[n / width][i], scores[n]);
+        for (int n = 0; n < 8; n++) weights[n / width][first + n % width] = scores[n] * (float)s->scale;
+    }
+    for (int g = 0; g < groups; g++) fades[g] = weigh(weights[g], count, partials[g]);
+    for (int i = 0; i < s->value_size; i += width) {
         f32x8 sums[8];
-        for (int j = 0; j < 8; j++) sums[j] = partial->mix[i + j] * fade;
+        for (int n = 0; n < 8; n++) sums[n] = partials[n / width]->mix[i + n % width] * fades[n / width];
         for (int c = 0; c < count; c++)
-            for (int j = 0; j < 8; j++) sums[j] = fmadd(splat(keys[c][i + j]), weights[c], sums[j]);
-        for (int j = 0; j < 8; j++) partial->mix[i + j] = sums[j];
+            for (int n = 0; n < 8; n++) sums[n] = fmadd(splat(keys[c][i + n % width]), weights[n / width][c], sums[n]);
+        for (int n = 0; n < 8; n++) partials[n / width]->mix[i + n % width] = sums[n];
     }
 }
 
@@ -82,9 +93,8 @@ static Group group_at(const LatentAttention *s, int index) {
     return (Group){token, first_head, min(HEADS, s->heads - first_head), s->batch.rows[token].position};
 }
 
-static void attend_splits(const LatentAttention *s, Group group, int first_split, int end_split, void *partials) {
+static void read_query(const LatentAttention *s, Group group, Query q) {
     int size = s->head_size;
-    f32x8 q[MAX_LATENT_SIZE];
     for (int i = 0; i < size; i += 2) {
         Pair turn = turn_at(&s->rope, size, i, group.position);
         for (int h = 0; h < HEADS; h++) {
@@ -93,17 +103,30 @@ static void attend_splits(const LatentAttention *s, Group group, int first_split
             q[i][h] = pair.first, q[i + 1][h] = pair.second;
         }
     }
+}
 
-    Attended attended = attended_cells(s, group.token);
+// A bundle is up to TOGETHER neighbouring groups of one token, which share the reading of each cell.
+typedef struct {
+    int first, groups;
+} Bundle;
+
+static void attend_splits(const LatentAttention *s, Bundle bundle, int first_split, int end_split, void *partials) {
+    Query q[TOGETHER];
+    for (int g = 0; g < bundle.groups; g++) read_query(s, group_at(s, bundle.first + g), q[g]);
+    Attended attended = attended_cells(s, group_at(s, bundle.first).token);
     int range = ceil_div(attended.count, SPLITS * TILE) * TILE;
     for (int split = first_split; split < end_split; split++) {
-        Partial *partial = memset(partial_at(s, partials, split), 0, (2 + s->value_size) * sizeof(f32x8));
-        partial->largest = splat(LOWEST);
+        Partial *own[TOGETHER];
+        for (int g = 0; g < bundle.groups; g++) {
+            own[g] = memset(partial_at(s, partials, g * SPLITS + split), 0, (2 + s->value_size) * sizeof(f32x8));
+            own[g]->largest = splat(LOWEST);
+        }
         for (int first = split * range, end = min(first + range, attended.count); first < end; first += TILE) {
             float keys[TILE][MAX_LATENT_SIZE];
-            int count = min(TILE, end - first);
+            int count = min(TILE, end - first), g;
             for (int c = 0; c < ceil_div(count, 8) * 8; c++) read_cell(s, attended_cell(s, &attended, first + min(c, count - 1)), keys[c]);
-            absorb(s, q, keys, count, partial);
+            for (g = 0; g + 2 <= bundle.groups; g += 2) absorb(s, q + g, 2, keys, count, own + g);
+            if (g < bundle.groups) absorb(s, q + g, 1, keys, count, own + g);
         }
     }
 }
@@ -129,16 +152,30 @@ static void join_splits(const LatentAttention *s, Group group, void *partials) {
     }
 }
 
-static void attend_whole(const void *args, int group, int end) {
-    f32x8 partials[SPLITS * (2 + MAX_LATENT_SIZE)];
-    attend_splits(args, group_at(args, group), 0, SPLITS, partials);
-    join_splits(args, group_at(args, group), partials);
+typedef struct {
+    const LatentAttention *step;
+    int together;  // A bundle has at most this many groups.
+} Work;
+
+static int bundles_per_token(const Work *work) { return ceil_div(groups_per_token(work->step), work->together); }
+
+static Bundle bundle_at(const Work *work, int index) {
+    int groups = groups_per_token(work->step), first = index % bundles_per_token(work) * work->together;
+    return (Bundle){index / bundles_per_token(work) * groups + first, min(work->together, groups - first)};
+}
+
+static void attend_whole(const void *args, int job, int end) {
+    const LatentAttention *s = ((const Work *)args)->step;
+    Bundle bundle = bundle_at(args, job);
+    f32x8 partials[TOGETHER * SPLITS * (2 + MAX_LATENT_SIZE)];
+    attend_splits(s, bundle, 0, SPLITS, partials);
+    for (int g = 0; g < bundle.groups; g++) join_splits(s, group_at(s, bundle.first + g), partial_at(s, partials, g * SPLITS));
 }
 
 static void attend_split(const void *args, int job, int end) {
-    const LatentAttention *s = args;
-    int split = job % SPLITS;
-    attend_splits(s, group_at(s, job / SPLITS), split, split + 1, partial_at(s, s->partials, job - split));
+    const LatentAttention *s = ((const Work *)args)->step;
+    Bundle bundle = bundle_at(args, job / SPLITS);
+    attend_splits(s, bundle, job % SPLITS, job % SPLITS + 1, partial_at(s, s->partials, bundle.first * SPLITS));
 }
 
 static void join_group(const void *args, int group, int end) {
@@ -147,13 +184,15 @@ static void join_group(const void *args, int group, int end) {
 }
 
 int step_latent_attention(Host *host, const LatentAttention *step) {
-    int groups = step->tokens * groups_per_token(step);
+    Work work = {step, TOGETHER};
     pool_for(host->pool, store, step, step->tokens, TOKENS_PER_JOB);
     if (step->tokens > MAX_WINDOW) {
-        pool_for(host->pool, attend_whole, step, groups, 1);
+        pool_for(host->pool, attend_whole, &work, step->tokens * bundles_per_token(&work), 1);
     } else {
-        pool_for(host->pool, attend_split, step, groups * SPLITS, 1);
-        pool_for(host->pool, join_group, step, groups, 1);
+        // Smaller bundles do more work in all, but threads finish together only with two jobs each.
+        while (work.together > 1 && step->tokens * bundles_per_token(&work) * SPLITS < 2 * pool_threads(host->pool)) work.together--;
+        pool_for(host->pool, attend_split, &work, step->tokens * bundles_per_token(&work) * SPLITS, 1);
+        pool_for(host->pool, join_group, step, step->tokens * groups_per_token(step), 1);
     }
     return 0;
 }

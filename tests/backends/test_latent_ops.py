@@ -67,6 +67,21 @@ def test_latent_attention_of_the_published_sizes_is_the_same_in_a_window(twins, 
         np.testing.assert_array_equal(run(forward, range(70, 73), 70)[0].values, whole[0].values[4:7])
 
 
+def test_heads_have_the_same_bits_however_threads_share_them(twins, settings):
+    if settings.device != "cpu":
+        pytest.skip("Only the CPU shares heads among threads.")
+
+    def forward(ops, w):
+        return ops.latent_attention(*inputs(ops, w, *"qk"), w["cache"])
+
+    arrays = {"q": normal(71, 51 * 48), "k": normal(71, 48, seed=1)}
+    states = {"cache": latent(51, 48, 32, 16)}
+    for threads in (1, 5, 7, 9):  # A job then has up to 4, 3, 2 and 1 groups of heads.
+        with twins(arrays, states=states, settings=replace(settings, threads=threads)) as run:
+            assert_close(whole := run(forward, range(71)), FP16)
+            np.testing.assert_array_equal(run(forward, [70], 70)[0].values, whole[0].values[70:])
+
+
 @pytest.mark.parametrize(("ratio", "window", "dtype"), [(4, 45, "int8"), (128, 128, "f16")])
 def test_compressed_cells_join_a_sliding_window(twins, settings, ratio, window, dtype):
     def forward(ops, w):
