@@ -22,6 +22,13 @@ INLINE uint32_t load_aligned_u32(const uint8_t *p) { return __ldg((const uint32_
 
 INLINE uint64_t load_u64(const uint8_t *p, int alignment) {
     if (alignment == 8) return __ldg((const unsigned long long *)p);
+#ifdef SCATTERED_LOADS
+    if (alignment < 4) {
+        // Each load takes a turn for every row that the warp touches, so the two aligned words around the bytes cost least.
+        unsigned early = (uint64_t)p % 8, late = -early % 8;
+        return __ldg((const unsigned long long *)(p - early)) >> 8 * early | __ldg((const unsigned long long *)(p + late)) << 8 * late;
+    }
+#endif
     uint32_t words[2];
     for (int i = 0; i < 2; i++, p += 4)
         words[i] = alignment == 4   ? load_aligned_u32(p)

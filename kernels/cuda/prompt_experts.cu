@@ -1,41 +1,41 @@
 // experts.cu for a prompt, on tensor cores, with the same grid.
-#include "expert_rows.cuh"
 #include "gemm.cuh"
+// That sets how weights are loaded, so it comes first.
+#include "expert_rows.cuh"
 #include "tasks.cuh"
 
-INLINE int first_row() { return blockIdx.x * GEMM_ROWS; }
-
-template <class Format, class Input>
-INLINE Products multiply_band(Staged &staged, const uint8_t *data, const Matrix &m, Input input, int count) {
-    return gemm<Format>(staged, data + first_row() * m.row_bytes, m, m.rows - first_row(), input, count);
-}
-
 #ifdef GATE_WEIGHTS
-KERNEL __launch_bounds__(WARPS * WARP) gate_and_up(Experts s, MoeArgs moe, TaskList list) {
+// A warp's two strips are the same rows of gate and of up.
+KERNEL __launch_bounds__(WARPS * WARP, 1) gate_and_up(Experts s, MoeArgs moe, TaskList list) {
     __shared__ Staged staged;
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.pair_count || task.pair_count <= list.exact_pairs) return;
     prepare_formats<GATE_WEIGHTS, UP_WEIGHTS>();
+    int row = (blockIdx.x * WARPS * WARP + threadIdx.x) / 4 * 2, rows = s.parts[GATE].rows;
     for_each_tile<TILE>(moe, task, [&](const int32_t *pairs, int count) {
-        auto input = [&](int t) { return s.x + pairs[t] / (int)s.top_k * s.parts[GATE].cols; };
-        Products gate = multiply_band<GATE_WEIGHTS>(staged, task.parts[GATE], s.parts[GATE], input, count);
-        Products up = multiply_band<UP_WEIGHTS>(staged, task.parts[UP], s.parts[UP], input, count);
-        Products::each(s.parts[GATE].rows - first_row(), count, [&](int row, int t, int octet, int i) {
-            moe.hidden[pairs[t] * s.parts[GATE].rows + first_row() + row] = hidden_value(s, pairs, first_row() + row, gate.sums[octet][i], up.sums[octet][i]);
+        Inputs inputs(s.x, [&](int t) { return pairs[t] / (int)s.top_k; }, count, s.parts[GATE].cols);
+        Strip<GATE_WEIGHTS> gates(task.parts[GATE], s.parts[GATE], row);
+        Strip<UP_WEIGHTS> ups(task.parts[UP], s.parts[UP], row);
+        gemm(staged, gates, ups, inputs, __all_sync(ALL_LANES, row >= rows)).each(row < rows ? count : 0, [&](int t, float4 sums) {
+            *(float2 *)(moe.hidden + (int64_t)__ldg(pairs + t) * rows + row) = {hidden_value(s, pairs, row, sums.x, sums.z),
+                                                                                hidden_value(s, pairs, row + 1, sums.y, sums.w)};
         });
     });
 }
 #else
-KERNEL __launch_bounds__(WARPS * WARP) down(Experts s, MoeArgs moe, TaskList list) {
+KERNEL __launch_bounds__(WARPS * WARP, 1) down(Experts s, MoeArgs moe, TaskList list) {
     __shared__ Staged staged;
     Task task = task_of_block(list);
     if (blockIdx.z * TILE >= task.pair_count || task.pair_count <= list.exact_pairs) return;
     prepare_formats<DOWN_WEIGHTS>();
+    const Matrix &m = s.parts[DOWN];
+    int row = (blockIdx.x * WARPS * WARP + threadIdx.x) / 4 * 4, rows = m.rows;
     for_each_tile<TILE>(moe, task, [&](const int32_t *pairs, int count) {
-        auto input = [&](int t) { return moe.hidden + pairs[t] * s.parts[DOWN].cols; };
-        Products y = multiply_band<DOWN_WEIGHTS>(staged, task.parts[DOWN], s.parts[DOWN], input, count);
-        Products::each(s.parts[DOWN].rows - first_row(), count, [&](int row, int t, int octet, int i) {
-            s.y[pairs[t] * s.parts[DOWN].rows + first_row() + row] = biased(s, DOWN, pairs, first_row() + row, y.sums[octet][i]);
+        Inputs inputs(moe.hidden, [&](int t) { return pairs[t]; }, count, m.cols);
+        Strip<DOWN_WEIGHTS> first(task.parts[DOWN], m, row), second(task.parts[DOWN], m, row + 2);
+        gemm(staged, first, second, inputs, __all_sync(ALL_LANES, row >= rows)).each(row < rows ? count : 0, [&](int t, float4 sums) {
+            *(float4 *)(s.y + (int64_t)__ldg(pairs + t) * rows + row) = {biased(s, DOWN, pairs, row, sums.x), biased(s, DOWN, pairs, row + 1, sums.y),
+                                                                         biased(s, DOWN, pairs, row + 2, sums.z), biased(s, DOWN, pairs, row + 3, sums.w)};
         });
     });
 }

@@ -18,14 +18,10 @@ INLINE Run f16_run(const uint8_t *numbers, int run) {
 
 // The scale is the low half of its word.
 INLINE Run int8_run(const uint8_t *codes, uint32_t scale) {
-    // Under the high byte 0x64, the byte code + 128 makes the fp16 number 1152 + code.
     uint64_t bytes = load_u64(codes, 8) ^ 0x8080808080808080;
     scale = __byte_perm(scale, 0, 0x1010);
     Run result;
 #pragma unroll
-    for (int i = 0; i < RUN / 2; i++) {
-        uint32_t biased = __byte_perm(bytes >> i / 2 * 32, 0x64, i % 2 ? 0x4342 : 0x4140);
-        result.pairs[i] = multiply_halves(subtract_halves(biased, 0x64806480), scale);
-    }
+    for (int i = 0; i < RUN / 2; i++) result.pairs[i] = scaled_codes(bytes, i, 128, scale);
     return result;
 }

@@ -101,6 +101,10 @@ class Memory:
         for copy in copies:
             self.copy(*copy)
 
+    def copy_apart(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """Does the same in any order, so no two may overlap."""
+        self.copy_all(copies)
+
     def copy_rows(self, copies: Iterable[tuple[Rows, Rows]]) -> None:
         """Copies each (target, source), which have the same width and height."""
         for target, source in copies:

@@ -33,7 +33,7 @@ from strata.pack.rows import RowTable
 from strata.pack.tensor import Tensor
 
 # Raise this with any change to the bits of a backend's logits. Recorded answers compare only within one version.
-ARITHMETIC = 3
+ARITHMETIC = 4
 
 Activation: TypeAlias = Any
 Weight: TypeAlias = Any

@@ -66,11 +66,11 @@ class NativeStates:
         whole = spare.result() if spare else np.empty(self.checkpoint_bytes, np.uint8)
         bounds = accumulate((size for _, size in self._recurrent), initial=0)
         copies = [whole[start:end] for start, end in pairwise(bounds)]
-        self._memory.copy_all([(address_of(copy), at, copy.size) for copy, at in self._places(copies, slot)])
+        self._memory.copy_apart([(address_of(copy), at, copy.size) for copy, at in self._places(copies, slot)])
         return copies
 
     def restore(self, slot: int, checkpoint: list[NDArray[np.uint8]]) -> None:
-        self._memory.copy_all([(at, address_of(copy), copy.size) for copy, at in self._places(checkpoint, slot)])
+        self._memory.copy_apart([(at, address_of(copy), copy.size) for copy, at in self._places(checkpoint, slot)])
 
     def read_span(self, slot: int, index: int, end: int) -> NDArray[np.uint8]:
         cells = np.zeros(self.span_bytes, np.uint8)

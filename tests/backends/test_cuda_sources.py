@@ -86,6 +86,7 @@ MODULES = [
     *(product(1, format, 256) for format in FORMATS),
     *(product(1, Q8_0, 256, repacked=blocks) for blocks in (2, 8)),
     *(product(tokens, Q8_0, cols) for tokens, cols in [(2, 27648), (2, 2560), (64, 256), (512, 256)]),
+    *(product(512, format, 256) for format in (19, 30)),  # The largest grid must fit beside a wide tile.
     *(launch.module for tokens in (1, 8, 64) for launch in resident(tokens, bias=tokens > 1)),
     launches_of(steps.GroupedMatmul(steps.Matmul.of([(Matrix(0, Q8_0, 512, 192), 0)], 0, 1), 20), 1)[0].module,
     resident(8, format=1)[0].module,
@@ -128,8 +129,9 @@ def test_no_source_is_left_out():
     assert {module.file for module in MODULES} == {path.name for path in shipped("kernels").glob("cuda/*.cu")}
 
 
-def test_the_early_start_compiles_where_the_gpu_has_it(nvrtc):
-    status, log = compile_source(nvrtc, product(1, Q8_0, 256).source(), "sm_90")
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_the_early_start_and_the_deeper_mma_compile_where_the_gpu_has_them(nvrtc, tokens):
+    status, log = compile_source(nvrtc, product(tokens, Q8_0, 256).source(), "sm_90")
     assert status == 0, log
 
 

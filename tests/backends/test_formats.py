@@ -6,11 +6,12 @@ import gguf
 import numpy as np
 import pytest
 
+from strata.backends.cuda import tiling
 from strata.backends.cuda.transfer import longest_shared
 from strata.pack.formats import FORMATS, by_name
 from strata.pack.tensor import Tensor
 from tests.backends.bench import EXPERTS, USED, Bench, dequantize
-from tests.models import EVERY_CPU, EVERY_KERNEL, row_errors
+from tests.models import CUDA, EVERY_CPU, EVERY_KERNEL, needs_gpu, row_errors
 
 TYPES = [format.name for format in FORMATS.values() if format.block > 1]
 THIRD = -(-len(TYPES) // 3)
@@ -77,6 +78,23 @@ def test_matmul_is_right_to_rounding_and_the_same_at_every_width(bench, type):
         x, (matrix, weights) = exact_inputs(37, cols), bench.random(type, (rows, cols))
         outputs = bench.run(lambda ops, x, w: ops.matmul(ops.embed(x, 1), w)[0], [bench.floats(x), matrix], WIDTHS)
         assert (np.abs(outputs[-1] - x @ weights.T) <= 1e-6 * np.abs(x) @ np.abs(weights.T)).all()
+        assert_same_at_every_width(outputs)
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [CUDA], ids=["cuda"])
+@pytest.mark.parametrize("type", [*TYPES, "F16", "BF16"])
+def test_tensor_cores_round_only_the_weights_and_give_the_same_bits_in_any_tile(bench, monkeypatch, type):
+    """fp16 holds these inputs, so the sums are those of the rounded weights."""
+    bench.open()
+    block = by_name(type).block
+    for rows, cols in [(261, 3 * max(block, 16)), (36, 512)]:
+        x, (matrix, weights) = exact_inputs(150, cols), bench.random(type, (rows, cols))
+        weights, outputs = weights.astype(np.float16).astype(np.float64), []
+        for waves, widths in [(10**6, [64, 97]), (0, [150])]:
+            monkeypatch.setattr(tiling, "_WIDE_WAVES", waves)
+            outputs += bench.run(lambda ops, x, w: ops.matmul(ops.embed(x, 1), w)[0], [bench.floats(x), matrix], widths)
+        assert (np.abs(outputs[-1] - x @ weights.T) <= 1e-5 * np.abs(x) @ np.abs(weights.T)).all()
         assert_same_at_every_width(outputs)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from strata.backends.cuda.launches import MOST_THREADS, THREADS, Launch, absent, thread_for_each
 from strata.backends.cuda.modules import Module
 from strata.backends.cuda.structs import Count, MoeArgs, Piece, Task, TaskList
-from strata.backends.cuda.tiling import NARROW_PROMPT, Tiling, suits_tensor_cores
+from strata.backends.cuda.tiling import NARROW_PROMPT, STRIP, Tiling, suits_tensor_cores
 from strata.backends.cuda.transfer import exact_pairs, longest_shared
 from strata.backends.limits import MAX_EXPERTS, MAX_WINDOW, PROMPT_TOKENS
 from strata.backends.steps import Experts, Matrix, Route
@@ -118,7 +118,8 @@ def _compute(step: Experts, moe: MoeArgs, listed: TaskList, tasks: int, busiest:
 
     def launches(kernel: str, part: Matrix, rows: int, **formats: str) -> Iterator[Launch]:
         exact = Tiling.of_experts(step.tokens, part.cols, rows), min(tokens, listed.exact_pairs)
-        for tiling, most in [exact] * bool(listed.exact_pairs) + [(NARROW_PROMPT, tokens)] * is_wide:
+        rounded = NARROW_PROMPT._replace(team_rows=STRIP * rows), tokens  # Gate and up take a strip each.
+        for tiling, most in [exact] * bool(listed.exact_pairs) + [rounded] * is_wide:
             grid = tiling.bands(part.rows), tasks, tiling.tiles(most) if step.tokens > MAX_WINDOW else 1
             module = tiling.module("experts.cu", BIASED=int(part.bias > 0), **formats)
             yield Launch(module, kernel, grid, tiling.threads, (step, moe, listed))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strata.backends import steps
 from strata.backends.cuda.modules import Module
-from strata.backends.cuda.tiling import WARP, Tiling, blocks
+from strata.backends.cuda.tiling import WARP, Tiling, blocks, prompt_tiling
 from strata.backends.limits import ATTENTION_SPLITS, HEAD_PART, KV_GROUP, MAX_WINDOW, PROMPT_TOKENS
 from strata.platform.structs import dtype_of
 
@@ -98,6 +98,8 @@ def deltanet_launch(step: steps.DeltaNet, *around: steps.Step) -> Launch:
 
 def matmul_launch(step: steps.Matmul, then: tuple[object, ...], multiprocessors: int, groups: int = 1) -> Launch:
     tiling, rows = Tiling.of(step.tokens, step.weights[0]), tuple(matrix.rows for matrix in step.weights)
+    if tiling.tensor_cores:
+        tiling = prompt_tiling(multiprocessors, step.tokens, rows * groups)
     module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name, GROUPS=groups)
     tiles = tiling.tiles(step.tokens)
     if tiling.tensor_cores:

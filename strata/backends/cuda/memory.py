@@ -1,7 +1,8 @@
 """Allocates VRAM and pinned RAM in exact sizes. CuPy's pools round up, the pinned one to a power of two."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from operator import itemgetter
 
 import cupy
 import numpy as np
@@ -104,6 +105,14 @@ class CudaMemory(Memory):
         for copy in copies:
             runtime.memcpyAsync(*copy, runtime.memcpyDefault, own.ptr)
         own.synchronize()
+
+    def copy_apart(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """The driver moves pageable RAM with the calling thread, and one is far slower than the link."""
+        by_size = sorted(copies, key=itemgetter(2))
+        shares = [self._loaders.submit(self.copy_all, by_size[first::_LOADERS]) for first in range(_LOADERS)]
+        wait(shares)
+        for share in shares:
+            share.result()
 
     def copy_rows(self, copies: Iterable[tuple[Rows, Rows]]) -> None:
         own = cupy.cuda.Stream.ptds

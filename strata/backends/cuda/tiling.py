@@ -9,12 +9,12 @@ from strata.backends.limits import PROMPT_TOKENS
 from strata.backends.steps import Matrix
 from strata.pack.formats import FORMATS
 
-WARP = 32
+WARP, STRIP = 32, 16
 _LANE, _MOST_ROUNDS, _USUAL_RESULTS = 16, 24, 16  # These must match multiply.cuh.
 _DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 8, 20, 8
 _TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
 _RESIDENT_WARPS = 20  # A multiprocessor has registers for about this many, and for the next kernel's early start.
-_WIDE_TOKENS = 512  # From here on, a dense matrix's tiles are twice as large each way.
+_WIDE_WAVES = 2
 _SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
 
 
@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     def of(tokens: int, matrix: Matrix) -> "Tiling":
         """Chooses a tiling for dense rows that have this matrix's format and length."""
         if suits_tensor_cores(tokens, [matrix]):
-            return Tiling(16, 128, 8, tensor_cores=True) if tokens >= _WIDE_TOKENS else NARROW_PROMPT
+            return NARROW_PROMPT
         # The team sets the order of a sum, so only the length of a row may set the team.
         steps = blocks(matrix.cols, _LANE * WARP * _LARGEST_TEAM)
         team = blocks(matrix.cols, _LANE * WARP * steps)
@@ -84,4 +84,12 @@ def _filling(tiling: Tiling, wave: int, tiles: int, rows: tuple[int, ...]) -> Ti
     return min(choices, key=lambda each: blocks(sum(map(each.bands, rows)) * tiles, wave))
 
 
-NARROW_PROMPT = Tiling(16, 64, 4, tensor_cores=True)
+NARROW_PROMPT = Tiling(2 * STRIP, 64, 4, tensor_cores=True)
+_WIDE_PROMPT = Tiling(2 * STRIP, 128, 8, tensor_cores=True)
+
+
+def prompt_tiling(multiprocessors: int, tokens: int, rows: tuple[int, ...]) -> Tiling:
+    """Wide tiles read and decode half as much, but pay only if full ones keep every multiprocessor busy."""
+    band = _WIDE_PROMPT.warps * _WIDE_PROMPT.team_rows
+    full = sum(each // band for each in rows) * (tokens // _WIDE_PROMPT.tokens)
+    return _WIDE_PROMPT if full >= _WIDE_WAVES * multiprocessors else NARROW_PROMPT
