@@ -5,9 +5,7 @@
 // columns gives the same product, so each lane takes 16 neighbours, and weights go from their
 // blocks to the operands without passing through shared memory.
 #pragma once
-#ifndef NARROW_LOADS
 #define SCATTERED_LOADS
-#endif
 #include "../steps.h"
 #include "operands.cuh"
 #include "warp.cuh"
@@ -15,10 +13,7 @@
 constexpr int DEPTH = 64, OCTETS = TILE / 8, OCTETS_TOGETHER = 4;
 
 // The next step's weights are loaded before this step's products, unless the sums leave no registers for that.
-#ifndef PIPE
-#define PIPE (TILE <= 64)
-#endif
-constexpr bool LOADS_AHEAD = PIPE;
+constexpr bool LOADS_AHEAD = TILE <= 64;
 
 // Activations are divided by this on their way to fp16, so that outliers up to a million fit.
 constexpr float HEADROOM = 16;

@@ -20,8 +20,9 @@ from strata.backends.steps import Experts
 from strata.backends.workspace import Workspace
 from strata.platform.structs import dtype_of
 
-# The link fills about so much of the ring while a short chunk's dense layers run. Fewer pairs make a guess a waste.
-_AHEAD_SEGMENTS, _PAIRS_PER_GUESS = 2, 16
+# The link fills about so much of the ring while a chunk's dense layers run, and more the longer that is.
+_AHEAD_SEGMENTS, _TOKENS_PER_SEGMENT = 2, 320
+_PAIRS_PER_GUESS = 16  # Fewer make a guess a waste.
 
 
 class StreamedPass:
@@ -72,7 +73,8 @@ class StreamedPass:
             return shape.slots(size)
         likely = int(step.tokens * step.top_k * step.policy.pcie_share / _PAIRS_PER_GUESS)
         in_ram = int(np.count_nonzero(self._store.ram[step.layer, outside]))
-        return min(shape._replace(segments=_AHEAD_SEGMENTS).slots(size), likely, in_ram)
+        segments = min(_AHEAD_SEGMENTS + step.tokens // _TOKENS_PER_SEGMENT, shape.segments)
+        return min(shape._replace(segments=segments).slots(size), likely, in_ram)
 
     def _send(self, layer: int, most: int) -> None:
         """Starts copying up to `most` of the layer's experts that are not listed yet."""
