@@ -5,7 +5,7 @@
 // columns gives the same product, so each lane takes 16 neighbours, and weights go from their
 // blocks to the operands without passing through shared memory.
 #pragma once
-#define SCATTERED_LOADS
+#define SCATTERED_LOADS  // Each of a warp's loads touches eight rows, which scalars.h allows for.
 #include "../steps.h"
 #include "operands.cuh"
 #include "warp.cuh"

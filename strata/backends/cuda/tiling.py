@@ -9,12 +9,12 @@ from strata.backends.limits import PROMPT_TOKENS
 from strata.backends.steps import Matrix
 from strata.pack.formats import FORMATS
 
-WARP, STRIP = 32, 16
+WARP, STRIP = 32, 16  # An mma takes a strip of rows.
 _LANE, _MOST_ROUNDS, _USUAL_RESULTS = 16, 24, 16  # These must match multiply.cuh.
 _DENSE_WARPS, _LARGEST_TEAM, _EXPERT_WARPS = 8, 20, 8
 _TILE_TOKENS, _HELD_ROWS = 4, 4  # A thread has registers for about this many lanes of inputs, and of weights.
 _RESIDENT_WARPS = 20  # A multiprocessor has registers for about this many, and for the next kernel's early start.
-_WIDE_WAVES = 2
+_WIDE_WAVES = 2  # With fewer blocks for each multiprocessor, a prompt's narrow tiles are as fast.
 _SHARED_INPUTS = 20480  # An experts' block holds this many inputs in all.
 
 
