@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from strata.backends import steps
 from strata.backends.cuda.modules import Module
-from strata.backends.cuda.tiling import WARP, Tiling, blocks, prompt_tiling
+from strata.backends.cuda.tiling import WARP, Tiling, blocks, prompt_tiling, suits_tensor_cores
 from strata.backends.limits import ATTENTION_SPLITS, HEAD_PART, KV_GROUP, MAX_WINDOW, PROMPT_TOKENS
 from strata.platform.structs import dtype_of
 
@@ -97,16 +97,16 @@ def deltanet_launch(step: steps.DeltaNet, *around: steps.Step) -> Launch:
 
 
 def matmul_launch(step: steps.Matmul, then: tuple[object, ...], multiprocessors: int, groups: int = 1) -> Launch:
-    tiling, rows = Tiling.of(step.tokens, step.weights[0]), tuple(matrix.rows for matrix in step.weights)
-    if tiling.tensor_cores:
+    matrix, rows = step.weights[0], tuple(each.rows for each in step.weights)
+    if suits_tensor_cores(step.tokens, [matrix]):
         tiling = prompt_tiling(multiprocessors, step.tokens, rows * groups)
-    module = tiling.module("matmul.cu", WEIGHTS=step.weights[0].format_name, GROUPS=groups)
-    tiles = tiling.tiles(step.tokens)
+    else:
+        tiling = Tiling.of(step.tokens, matrix).filling(multiprocessors, step.tokens, rows * groups)
+    module = tiling.module("matmul.cu", WEIGHTS=matrix.format_name, GROUPS=groups)
+    tiles, bands = tiling.tiles(step.tokens), sum(map(tiling.bands, rows))
     if tiling.tensor_cores:
-        return Launch(module, "matmul", (sum(map(tiling.bands, rows)), tiles, groups), tiling.threads, (step,))
-    tiling = tiling.filling(multiprocessors, step.tokens, rows * groups)
-    grid = tiles, sum(map(tiling.bands, rows)), groups
-    return Launch(module, "matmul", grid, tiling.threads, (step, then, tiling.rounds))
+        return Launch(module, "matmul", (bands, tiles, groups), tiling.threads, (step,))
+    return Launch(module, "matmul", (tiles, bands, groups), tiling.threads, (step, then, tiling.rounds))
 
 
 def _select_launches(step: steps.Select) -> list[Launch]:

@@ -40,9 +40,7 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(tokens: int, matrix: Matrix) -> "Tiling":
-        """Chooses a tiling for dense rows that have this matrix's format and length."""
-        if suits_tensor_cores(tokens, [matrix]):
-            return NARROW_PROMPT
+        """Chooses a tiling without tensor cores, for dense rows that have this matrix's format and length."""
         # The team sets the order of a sum, so only the length of a row may set the team.
         steps = blocks(matrix.cols, _LANE * WARP * _LARGEST_TEAM)
         team = blocks(matrix.cols, _LANE * WARP * steps)
