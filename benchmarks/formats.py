@@ -25,15 +25,15 @@ def cached_weights_per_s(host: Host, weights: int, name: str, tokens: int, optio
 
 
 def mix_bytes_per_s(host: Host, weights: int, name: str, tokens: int, options: argparse.Namespace) -> float:
-    first, last = map(by_name, name.split("/"))
-    parts = [matrix_at(0, first, INNER, WIDTH)] * 2 + [matrix_at(0, last, WIDTH, INNER)]
+    formats = list(map(by_name, name.split("/")))
+    parts = [matrix_at(0, formats[0], INNER, WIDTH)] * 2 + [matrix_at(0, formats[-1], WIDTH, INNER)]
     held = range(weights, weights + (options.mib << 20))
     return expert_bytes_per_s(host, held, parts, options.experts, tokens, options.seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", help="for experts, that of gate and up, a slash, and that of down")
+    parser.add_argument("formats", nargs="*", help="an expert's down matrix may have its own, after a slash")
     parser.add_argument("--cached", action="store_true", help="one matrix in cache, instead of experts in RAM")
     parser.add_argument("--simd", nargs="+", choices=supported_simd(), default=supported_simd()[:-1] or ["portable"])
     parser.add_argument("--threads", type=int, default=1)
@@ -42,6 +42,9 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=1024, help="of experts in all: more than the caches hold")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each figure")
     options = parser.parse_args()
+    known = {format.name for format in FORMATS.values()}
+    if unknown := {part for name in options.formats for part in name.split("/", 0 if options.cached else 1)} - known:
+        parser.error(f"{min(unknown)} is no format; choose from {', '.join(sorted(known))}")
 
     if options.cached:
         rate, unit, size = cached_weights_per_s, "billions of weights per second", 16 << 20
