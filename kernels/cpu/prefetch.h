@@ -8,7 +8,7 @@
 enum { CACHE_LINE = 64, PAGE_LINES = 64, PREFETCH_AHEAD = 4096 };
 enum { PAGES_AT_ONCE = 4, INTERLEAVED_AHEAD = 14336 };
 
-// An Intel core reads about a quarter faster from four pages at once than from one. That is untried on others.
+// An Intel core reads about a quarter faster from four pages at once than from one. Zen 5 is 6% to 12% slower that way.
 extern __attribute__((visibility("hidden"))) bool interleaves_pages;
 
 // Permutes the lines of each PAGES_AT_ONCE pages, so that neighbours go to one page after another.
