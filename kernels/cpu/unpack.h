@@ -28,7 +28,7 @@ typedef struct {
 
 INLINE bool has_indices(int format) {
     return format == ID_IQ1_S || format == ID_IQ1_M || format == ID_IQ2_XXS || format == ID_IQ2_XS || format == ID_IQ2_S ||
-           format == ID_IQ3_XXS || (format == ID_IQ3_S && LANES == 16);
+           (format == ID_IQ3_XXS && LANES != 16);
 }
 
 // An unpacker returns the group that starts a block, or with `half` = 1 the second one of a block of 256.
@@ -37,6 +37,7 @@ typedef WeightGroup Unpack(const uint8_t *block, int half, const Indices *indice
 #ifdef __AVX2__
 
 #include "unpack/grids.h"
+#include "unpack/iq3.h"
 #include "unpack/k_quants.h"
 #include "unpack/small_blocks.h"
 

@@ -80,11 +80,8 @@ INLINE void find_indices(int format, const uint8_t *block, int half, Indices *fo
     if (format == ID_IQ2_S) *pairs = low_bytes(block + 2, half) | top_bits(block + 66, 4, half, 2 * RUN(0), 2 * RUN(1), 2);
     if (format == ID_IQ1_S) *pairs = low_bytes(block + 2, half) | top_bits(block + 34, 8, half, threes(RUN(0)), threes(RUN(1)), 3);
     if (format == ID_IQ1_M) *pairs = low_bytes(block, half) | top_bits(block + 32, 8, half, 4 * RUN(0), 4 * RUN(1), 3);
-    if (format == ID_IQ3_XXS || format == ID_IQ3_S)
-        for (int k = 0; k < 2; k++) {
-            pairs[k] = pair_at(in_lane_order(load(block + 2, 32, 32, half)), 4 * PART + 2 * k);
-            if (format == ID_IQ3_S) pairs[k] |= top_bits(block + 66, 4, half, 2 * RUN(k), 2 * RUN(k) + 1, 1);
-        }
+    if (format == ID_IQ3_XXS)
+        for (int k = 0; k < 2; k++) pairs[k] = pair_at(in_lane_order(load(block + 2, 32, 32, half)), 4 * PART + 2 * k);
 }
 
 // Moves bit i of a byte that fills its word to bit 3 of weight i's nibble. Adding 7 carries any single bit there.
@@ -142,49 +139,6 @@ INLINE WeightGroup unpack_IQ2_S(const uint8_t *block, int half, const Indices *i
     for (int k = 0; k < 2; k++) nibbles[k] |= run_signs(block + 34, half, k);
     Words scales = field_at(block + 74, half, 4 * PLACE);
     return look_up_runs(levels(IQ2_S_LEVELS), nibbles, odd_multiples(splat_half(block), 0.125f, scales, 4));
-}
-
-// IQ3 has two points to a run.
-INLINE Words gather_both(const uint32_t *grid, const Words *pairs) {
-    Words found[2];
-    gather(grid, pairs, found);
-    return found[0] | found[1] << 4;
-}
-
-INLINE WeightGroup unpack_IQ3_XXS(const uint8_t *block, int half, const Indices *indices) {
-    Words words = load(block + 66, 16, 16, half), nibbles[2];
-#pragma GCC unroll 2
-    for (int k = 0; k < 2; k++) nibbles[k] = gather_both(IQ3_XXS_GRID, indices->pairs + k) | lane_signs(xxs_signs(words), k);
-    return look_up_runs(levels(IQ3_XXS_LEVELS), nibbles, odd_multiples(splat_half(block), 0.25f, words >> 28, 4));
-}
-
-#if LANES == 16
-
-INLINE Words IQ3_S_points(const uint8_t *block, int half, const Indices *indices, int k) { return gather_both(IQ3_S_GRID, indices->pairs + k); }
-
-#else
-
-// It has both points that an index's low byte may mean, so that no index has to be assembled.
-static uint32_t IQ3_S_RIVALS[256];
-
-__attribute__((constructor)) static void pair_rivals(void) {
-    for (int i = 0; i < 256; i++) IQ3_S_RIVALS[i] = IQ3_S_GRID[i] | IQ3_S_GRID[i + 256] << 4;
-}
-
-INLINE Words IQ3_S_points(const uint8_t *block, int half, const Indices *indices, int k) {
-    Words tops = field_at(block + 66, half, 4 * PLACE) << 2, rivals[2];
-    look_up_pairs(IQ3_S_RIVALS, block + 2 + 32 * half + 2 * k, 8, 8, 4, rivals);
-    return (rivals[0] >> (tops >> 2 * k & 4) & 0x0f0f0f0f) | (rivals[1] << (~(tops >> (2 * k + 1)) & 4) & 0xf0f0f0f0);
-}
-
-#endif
-
-INLINE WeightGroup unpack_IQ3_S(const uint8_t *block, int half, const Indices *indices) {
-    Words nibbles[2];
-#pragma GCC unroll 2
-    for (int k = 0; k < 2; k++) nibbles[k] = IQ3_S_points(block, half, indices, k) | run_signs(block + 74, half, k);
-    Words scales = load(block + 106, 4, 0, half) >> (4 * PART + 16 * halves(half));
-    return look_up_runs(levels(IQ3_S_LEVELS), nibbles, odd_multiples(splat_half(block), 1, scales, 4));
 }
 
 // Makes bit `bit` of each word the sign of all its nibbles.
