@@ -37,7 +37,6 @@ typedef WeightGroup Unpack(const uint8_t *block, int half, const Indices *indice
 #ifdef __AVX2__
 
 #include "unpack/grids.h"
-#include "unpack/iq3.h"
 #include "unpack/k_quants.h"
 #include "unpack/small_blocks.h"
 

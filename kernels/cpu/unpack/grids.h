@@ -1,45 +1,8 @@
 // Vector twins of formats/grids.h. Each lane has two runs, k = 0 and 1, and each fills two words of codes.
 #pragma once
-#include "lanes.h"
+#include "points.h"
 
 #define RUN(k) (2 * PLACE + (k))
-
-#if LANES == 16
-
-// Finds the grid's entries for the first and the second index of each lane's pair.
-// The microcode fix for Downfall slows AVX-512's gather on Ice Lake, Tiger Lake and Rocket Lake.
-INLINE void gather(const uint32_t *grid, const Words *pairs, Words found[2]) {
-    // Seeing a full mask, the compiler would not clear the target, and each gather would wait for that register's last value.
-    unsigned all = 0xffff;
-    __asm__("" : "+r"(all));
-    for (int k = 0; k < 2; k++) found[k] = (Words)_mm512_mask_i32gather_epi32((Raw){0}, all, (Raw)(k ? *pairs >> 16 : *pairs & 0xffff), grid, 4);
-}
-
-#else
-
-// These are plain loads, because the gather instruction is slow on many processors that stop at AVX2.
-// One load gets a lane's two indices, of `bits` each. They lie `step` bytes after those of the part before, and
-// `side_step` after those of the other side. A lane is finished before the next, or they would not fit the registers.
-INLINE void look_up_pairs(const uint32_t *grid, const uint8_t *p, int bits, int step, int side_step, Words found[2]) {
-    Words first = {0}, second = {0};
-#define LOOK_UP(lane)                                                                           \
-    {                                                                                           \
-        const uint8_t *at = p + lane % 4 * step + lane / 4 * side_step;                         \
-        uint32_t both = bits == 8 ? load_u16(at) : load_u32(at);                                \
-        __asm__("" : "+r"(both));                                                               \
-        Words a = HIDDEN(each(grid[both % (1 << bits)])), b = HIDDEN(each(grid[both >> bits])); \
-        first = lane ? BLEND(first, a, 1 << lane) : a;                                          \
-        second = lane ? BLEND(second, b, 1 << lane) : b;                                        \
-        __asm__ volatile("" : "+x"(first), "+x"(second));                                       \
-    }
-    LOOK_UP(0) LOOK_UP(1) LOOK_UP(2) LOOK_UP(3) LOOK_UP(4) LOOK_UP(5) LOOK_UP(6) LOOK_UP(7)
-#undef LOOK_UP
-    found[0] = first, found[1] = second;
-}
-
-INLINE void gather(const uint32_t *grid, const Words *pairs, Words found[2]) { look_up_pairs(grid, (const uint8_t *)pairs, 16, 4, 16, found); }
-
-#endif
 
 INLINE Words pair(Words first, Words second) { return first | second << 16; }
 
@@ -119,7 +82,7 @@ INLINE WeightGroup look_up_runs(Words levels, const Words nibbles[2], Floats sca
 
 INLINE WeightGroup unpack_IQ2_XXS(const uint8_t *block, int half, const Indices *indices) {
     Words words = word_at(load(block + 2, 32, 32, half), 2 * PART + 1), nibbles[2];
-    gather(IQ2_XXS_GRID, indices->pairs, nibbles);
+    IQ2_XXS_points(indices->pairs, nibbles);
     for (int k = 0; k < 2; k++) nibbles[k] |= lane_signs(xxs_signs(words), k);
     return look_up_runs(levels(IQ2_XXS_LEVELS), nibbles, odd_multiples(splat_half(block), 0.125f, words >> 28, 4));
 }
@@ -127,7 +90,7 @@ INLINE WeightGroup unpack_IQ2_XXS(const uint8_t *block, int half, const Indices 
 INLINE WeightGroup unpack_IQ2_XS(const uint8_t *block, int half, const Indices *indices) {
     UnsignedShorts both = (UnsignedShorts)in_lane_order(load(block + 2, 32, 32, half));
     Words signs = completed((Words)(both >> 9)), nibbles[2];
-    gather(IQ2_XS_GRID, indices->pairs, nibbles);
+    IQ2_XS_points(indices->pairs, nibbles);
     for (int k = 0; k < 2; k++) nibbles[k] |= lane_signs(signs, k);
     Words scales = field_at(block + 66, half, 4 * PLACE);
     return look_up_runs(levels(IQ2_XS_LEVELS), nibbles, odd_multiples(splat_half(block), 0.125f, scales, 4));
@@ -139,6 +102,21 @@ INLINE WeightGroup unpack_IQ2_S(const uint8_t *block, int half, const Indices *i
     for (int k = 0; k < 2; k++) nibbles[k] |= run_signs(block + 34, half, k);
     Words scales = field_at(block + 74, half, 4 * PLACE);
     return look_up_runs(levels(IQ2_S_LEVELS), nibbles, odd_multiples(splat_half(block), 0.125f, scales, 4));
+}
+
+INLINE WeightGroup unpack_IQ3_XXS(const uint8_t *block, int half, const Indices *indices) {
+    Words words = load(block + 66, 16, 16, half), nibbles[2];
+#pragma GCC unroll 2
+    for (int k = 0; k < 2; k++) nibbles[k] = IQ3_XXS_points(block, indices, k) | lane_signs(xxs_signs(words), k);
+    return look_up_runs(levels(IQ3_XXS_LEVELS), nibbles, odd_multiples(splat_half(block), 0.25f, words >> 28, 4));
+}
+
+INLINE WeightGroup unpack_IQ3_S(const uint8_t *block, int half, const Indices *indices) {
+    Words nibbles[2];
+#pragma GCC unroll 2
+    for (int k = 0; k < 2; k++) nibbles[k] = IQ3_S_points(block, half, k) | run_signs(block + 74, half, k);
+    Words scales = load(block + 106, 4, 0, half) >> (4 * PART + 16 * halves(half));
+    return look_up_runs(levels(IQ3_S_LEVELS), nibbles, odd_multiples(splat_half(block), 1, scales, 4));
 }
 
 // Makes bit `bit` of each word the sign of all its nibbles.

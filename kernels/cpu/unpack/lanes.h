@@ -66,6 +66,7 @@ INLINE Words field_at(const uint8_t *p, int half, Words position) {
 
 INLINE Words word_at(Words words, Words index) { return (Words)_mm512_permutexvar_epi32((Raw)(index + 8 * halves(0)), (Raw)words); }
 INLINE Words level_at(Words levels, Words nibbles) { return (Words)_mm512_permutexvar_epi8((Raw)nibbles, (Raw)levels); }
+INLINE Words merged(Words ones, Words zeros, uint32_t mask) { return (Words)_mm512_ternarylogic_epi32((Raw)zeros, (Raw)ones, (Raw)each(mask), 0xd8); }
 INLINE Floats splat_float(float value) { return _mm512_set1_ps(value); }
 INLINE Floats splat_half(const uint8_t *p) { return _mm512_cvtph_ps(_mm256_set1_epi16((short)load_u16(p))); }
 INLINE Floats own_parts(Floats parts, int half) { return parts; }
